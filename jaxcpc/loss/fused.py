@@ -1,0 +1,88 @@
+"""The weighted sum of InfoNCE losses, with its gradients made in the same pass.
+
+The loss is a scalar, so its derivative is an inner product with gradients that a sweep can make
+while a block of scores is in cache. That takes three matrix products, as the unfused loss does,
+where recomputing the scores takes four. The rule is a `custom_jvp`: JAX transposes it to a
+scaling, and forward mode works too, which a `custom_vjp` would forbid.
+
+A sweep sums over the negatives alone. The positive joins outside it, so that a loss near zero
+and its gradient are not differences of large numbers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+class Softmax(NamedTuple):
+    """Each query's softmax, in three numbers."""
+
+    positive: Array
+    """The positive's score."""
+    hardest: Array
+    """The largest score of a negative; -inf when there is none."""
+    mass: Array
+    """The sum over the negatives of exp(score - peak)."""
+
+    @property
+    def peak(self) -> Array:
+        return jnp.maximum(self.positive, self.hardest)
+
+    @property
+    def normaliser(self) -> Array:
+        return self.mass + jnp.exp(self.positive - self.peak)
+
+    @property
+    def losses(self) -> Array:
+        margin = self.peak - self.positive
+        return margin + jnp.log1p(self.mass + jnp.expm1(-margin))
+
+
+class Pulls(NamedTuple):
+    """With c = weight × probability for each negative: `c @ keys` and `c.T @ queries`."""
+
+    on_queries: Array
+    on_keys: Array
+
+
+# sweep(queries, keys, scale, weights, choice): no weights, no pulls.
+Sweep = Callable[[Array, Array, Array, Array | None, Any], tuple[Softmax, Pulls | None]]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def weighted_loss(
+    sweep: Sweep,
+    queries: Array,
+    keys: Array,
+    scale: Array,
+    weights: Array,
+    positives: Array,
+    choice: Any,
+) -> tuple[Array, Softmax]:
+    """Return Σ weight × loss, and the softmax, which carries no gradient."""
+    softmax, _ = sweep(queries, keys, scale, None, choice)
+    return jnp.sum(weights * softmax.losses), softmax
+
+
+@weighted_loss.defjvp
+def _weighted_loss_jvp(sweep: Sweep, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    queries, keys, scale, weights, positives, choice = primals
+    softmax, pulls = sweep(queries, keys, scale, weights, choice)
+    assert pulls is not None
+    queries, keys = queries.astype(scale.dtype), keys.astype(scale.dtype)
+    missed = (weights * softmax.mass / softmax.normaliser)[:, None]
+    on_queries = pulls.on_queries - missed * keys[positives]
+    on_keys = pulls.on_keys.at[positives].add(-missed * queries)
+    gradients = scale * on_queries, scale * on_keys, jnp.sum(on_queries * queries), softmax.losses
+    change = sum(
+        jnp.sum(gradient * tangent.astype(scale.dtype))
+        for gradient, tangent in zip(gradients, tangents[:4], strict=True)
+    )
+    return (jnp.sum(weights * softmax.losses), softmax), (
+        change,
+        jax.tree.map(jnp.zeros_like, softmax),
+    )

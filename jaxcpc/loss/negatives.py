@@ -1,0 +1,109 @@
+"""Which keys are a query's negatives, without a queries × keys mask.
+
+The rule is kept as one id a query and one a key, and is expanded a block at a time. Counting
+and sampling sort the keys by group, which makes each query's negatives one cyclic run.
+"""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+Negatives = Literal["all", "same_group", "other_groups"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """What the rule needs to know of each query."""
+
+    positives: Array
+    groups: Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What the rule needs to know of each key. The groups are None for "all"."""
+
+    mask: Array | None
+    groups: Array | None
+    negatives: Negatives = dataclasses.field(metadata={"static": True})
+
+
+def is_negative(rule: Rule, rows: Rows, num_keys: int) -> Bool[Array, "rows keys"]:
+    """Expand the rule for a block of queries."""
+    chosen = jnp.arange(num_keys)[None, :] != rows.positives[:, None]
+    if rule.mask is not None:
+        chosen &= rule.mask[None, :]
+    if rule.groups is not None and rows.groups is not None:
+        same = rule.groups[None, :] == rows.groups[:, None]
+        chosen &= same if rule.negatives == "same_group" else ~same
+    return chosen
+
+
+class _Runs(NamedTuple):
+    """Query i may use `order[(start[i] + r) % real]` for r below `length[i]`."""
+
+    order: Array
+    real: Array
+    start: Array
+    length: Array
+    holds_positive: Array
+
+
+def _runs(rule: Rule, rows: Rows, order: Int[Array, " keys"]) -> _Runs:
+    """Sort `order`, stably, by group and with the masked keys last."""
+    mask = jnp.ones_like(order, bool) if rule.mask is None else rule.mask
+    real = mask.sum()
+    holds_positive = mask[rows.positives]
+    if rule.groups is None or rows.groups is None:
+        if rule.mask is not None:
+            order = order[jnp.argsort(~mask[order])]
+        start = jnp.zeros_like(rows.positives)
+        return _Runs(order, real, start, start + real, holds_positive)
+
+    groups = jnp.where(mask, rule.groups, jnp.iinfo(rule.groups.dtype).max)
+    order = order[jnp.lexsort((groups[order], ~mask[order]))]
+    first, end = (
+        jnp.minimum(jnp.searchsorted(groups[order], rows.groups, side), real)
+        for side in ("left", "right")
+    )
+    same = rule.groups[rows.positives] == rows.groups
+    if rule.negatives == "same_group":
+        return _Runs(order, real, first, end - first, holds_positive & same)
+    return _Runs(order, real, end, real - (end - first), holds_positive & ~same)
+
+
+def count_negatives(rule: Rule, rows: Rows, num_keys: int) -> Int[Array, " rows"]:
+    """How many negatives the rule gives each query."""
+    runs = _runs(rule, rows, jnp.arange(num_keys))
+    return runs.length - runs.holds_positive
+
+
+def sample_negatives(
+    key: Array, rule: Rule, rows: Rows, num_keys: int, size: int, row_ids: Int[Array, " rows"]
+) -> Int[Array, "rows size"]:
+    """Draw `size` distinct negatives a query, each with the same chance; -1 fills a short row.
+
+    This is systematic sampling from shuffled keys: evenly spaced places in the query's run, from
+    a random start. It costs one random number a query, and it never repeats a negative, which
+    would make log N − loss overstate the information.
+    """
+    shuffle_key, start_key = jax.random.split(key)
+    runs = _runs(rule, rows, jax.random.permutation(shuffle_key, num_keys))
+    count = runs.length - runs.holds_positive
+    cycle, real = jnp.maximum(count, 1), jnp.maximum(runs.real, 1)
+
+    def draw_start(row_id: Array, limit: Array) -> Array:
+        return jax.random.randint(jax.random.fold_in(start_key, row_id), (), 0, limit, jnp.int32)
+
+    slots = jnp.arange(size)[None, :]
+    stride, spare = jnp.divmod(jnp.maximum(count, size)[:, None], size)
+    places = slots * stride + jnp.minimum(slots, spare)
+    places = (places + jax.vmap(draw_start)(row_ids, cycle)[:, None]) % cycle[:, None]
+    positive_place = (jnp.argsort(runs.order)[rows.positives] - runs.start) % real
+    places += runs.holds_positive[:, None] & (places >= positive_place[:, None])
+    return jnp.where(slots < count[:, None], runs.order[(runs.start[:, None] + places) % real], -1)

@@ -1,0 +1,103 @@
+"""Sweeps in plain XLA: a scan over blocks of queries, on any back end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcpc.loss.fused import Pulls, Softmax
+from jaxcpc.loss.negatives import Rows, Rule, is_negative
+
+
+def sweep_all(
+    queries: Array,
+    keys: Array,
+    scale: Array,
+    weights: Array | None,
+    choice: tuple[Rule, Rows],
+    *,
+    block_size: int,
+) -> tuple[Softmax, Pulls | None]:
+    """Score each block against every key, and mask those that are not its negatives."""
+    rule, rows = choice
+
+    def product(spec: str, left: Array, right: Array) -> Array:
+        left, right = left.astype(keys.dtype), right.astype(keys.dtype)
+        return jnp.einsum(spec, left, right, preferred_element_type=scale.dtype)
+
+    def step(on_keys: Array | None, block: tuple) -> tuple[Array | None, tuple]:
+        queries, weights, rows = block
+        scores = product("qd,kd->qk", queries, keys) * scale
+        positive = jnp.take_along_axis(scores, rows.positives[:, None], axis=1)[:, 0]
+        softmax, odds = _softmax(positive, scores, is_negative(rule, rows, len(keys)))
+        if on_keys is None:
+            return None, (softmax, None)
+        share = (weights / softmax.normaliser)[:, None]
+        on_keys += product("qk,qd->kd", odds, share * queries)
+        return on_keys, (softmax, share * product("qk,kd->qd", odds, keys))
+
+    return _scan_blocks(step, (queries, weights, rows), keys, scale, rule, block_size)
+
+
+def sweep_sampled(
+    queries: Array,
+    keys: Array,
+    scale: Array,
+    weights: Array | None,
+    choice: tuple[Array, Array],
+    *,
+    block_size: int,
+) -> tuple[Softmax, Pulls | None]:
+    """Score each query against its own list of keys, so the cost does not grow with the keys."""
+
+    def step(on_keys: Array | None, block: tuple) -> tuple[Array | None, tuple]:
+        queries, weights, (positives, negatives) = block
+        queries = queries.astype(scale.dtype)
+        listed = jnp.concatenate([positives[:, None], jnp.maximum(negatives, 0)], axis=1)
+        chosen = jnp.pad(negatives >= 0, ((0, 0), (1, 0)))
+        candidates = keys[listed].astype(scale.dtype)
+        scores = jnp.einsum("qd,qkd->qk", queries, candidates) * scale
+        softmax, odds = _softmax(scores[:, 0], scores, chosen)
+        if on_keys is None:
+            return None, (softmax, None)
+        shares = odds * (weights / softmax.normaliser)[:, None]
+        on_keys = on_keys.at[listed].add(shares[:, :, None] * queries[:, None, :])
+        return on_keys, (softmax, jnp.einsum("qk,qkd->qd", shares, candidates))
+
+    return _scan_blocks(step, (queries, weights, choice), keys, scale, None, block_size)
+
+
+def _softmax(positive: Array, scores: Array, chosen: Array) -> tuple[Softmax, Array]:
+    scores = jnp.where(chosen, scores, -jnp.inf)
+    hardest = scores.max(axis=1)
+    odds = jnp.exp(scores - jnp.maximum(positive, hardest)[:, None])
+    return Softmax(positive, hardest, odds.sum(axis=1)), odds
+
+
+def _scan_blocks(
+    step: Callable, per_query: tuple, keys: Array, scale: Array, rule: Any, block_size: int
+) -> tuple[Softmax, Pulls | None]:
+    queries, weights, _ = per_query
+    count = len(queries)
+    blocks = -(-count // block_size)
+    rows = -(-count // blocks)
+
+    def split(array: Array) -> Array:
+        padding = [(0, blocks * rows - count)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(blocks, rows, *array.shape[1:])
+
+    def join(array: Array) -> Array:
+        return array.reshape(blocks * rows, *array.shape[2:])[:count]
+
+    on_keys = None
+    if weights is not None:
+        # Under shard_map a carry must vary over every mesh axis that an input varies over.
+        # An empty sum is a zero that does.
+        inputs = jax.tree.leaves((per_query, keys, scale, rule))
+        zero = sum(array.ravel()[:0].astype(scale.dtype).sum() for array in inputs)
+        on_keys = jnp.broadcast_to(zero, keys.shape)
+    on_keys, outputs = jax.lax.scan(step, on_keys, jax.tree.map(split, per_query))
+    softmax, on_queries = jax.tree.map(join, outputs)
+    return softmax, None if on_keys is None else Pulls(on_queries, on_keys)
