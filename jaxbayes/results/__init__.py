@@ -1,0 +1,1 @@
+"""What a run returns: the fit, its diagnostics, its files and its pictures."""

@@ -1,0 +1,151 @@
+"""Convergence diagnostics of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021).
+
+These are vectorised over parameters and need only NumPy. arviz-stats, which the tests hold them
+to, loops over parameters in Python and takes longer to import than a small model takes to sample.
+Arrays have shape (chains, draws, parameters); a parameter that never varies gets NaN.
+"""
+
+import functools
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK = 2**19  # values worked on at once, which bounds memory for large models
+
+
+class Convergence(NamedTuple):
+    """One value a parameter."""
+
+    rhat: np.ndarray
+    ess_bulk: np.ndarray
+    ess_tail: np.ndarray
+
+
+def blocks(draws: np.ndarray) -> list[np.ndarray]:
+    """Views of `draws` with a few parameters each."""
+    width = max(1, _BLOCK // max(1, draws.shape[0] * draws.shape[1]))
+    return [draws[..., start : start + width] for start in range(0, draws.shape[-1] or 1, width)]
+
+
+def convergence(draws: np.ndarray, *, superchains: int | None = None) -> Convergence:
+    """Rank-normalised split R-hat, and bulk and tail ESS.
+
+    With `superchains`, R-hat is the nested one of Margossian et al. (2024), for many short chains:
+    consecutive chains form groups that shared a start.
+    """
+    parts = [_convergence(_by_parameter(block), superchains) for block in blocks(draws)]
+    return Convergence(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+def ess_mean(draws: np.ndarray) -> np.ndarray:
+    """The effective sample size of each parameter's mean."""
+    return np.concatenate([_ess(_split(_by_parameter(block))) for block in blocks(draws)])
+
+
+def bfmi(energy: np.ndarray) -> np.ndarray:
+    """Each chain's energy Bayesian fraction of missing information, from (chains, draws)."""
+    energy = energy.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return np.mean(np.diff(energy) ** 2, -1) / np.var(energy, -1, ddof=1)
+
+
+def _by_parameter(draws: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(draws, -1, 0), np.float64)
+
+
+def _split(values: np.ndarray) -> np.ndarray:
+    half = values.shape[-1] // 2
+    return np.concatenate([values[..., :half], values[..., values.shape[-1] - half :]], 1)
+
+
+def _convergence(values: np.ndarray, superchains: int | None) -> Convergence:
+    if values.shape[-1] < 4 or not len(values):
+        return Convergence(*np.full((3, len(values)), np.nan))
+    with np.errstate(all="ignore"):
+        halves = _split(values)
+        ordered = np.sort(values.reshape(len(values), -1))
+        low, median, high = (_quantile(ordered, q)[:, None, None] for q in (0.05, 0.5, 0.95))
+        scores = [_normal_scores(halves), _normal_scores(abs(halves - median))]
+        if superchains is None:
+            rhat = np.fmax(*map(_rhat, scores))
+        else:
+            rhat = np.fmax(*(_nested_rhat(score, superchains) for score in scores))
+        tail = np.fmin(_ess(1.0 * (halves <= low)), _ess(1.0 * (halves <= high)))
+        return Convergence(rhat, _ess(scores[0]), tail)
+
+
+def _quantile(ordered: np.ndarray, level: float) -> np.ndarray:
+    index, fraction = divmod(level * (ordered.shape[1] - 1), 1)
+    below, above = ordered[:, int(index)], ordered[:, int(index) + 1]
+    return below + fraction * (above - below)
+
+
+@functools.lru_cache(maxsize=2)
+def _score_table(count: int) -> np.ndarray:
+    """The normal score of every whole and half rank, from 1 to `count`."""
+    levels = (np.arange(2, count + 2) / 2 - 0.375) / (count + 0.25)
+    if count > 100_000:  # Only now is SciPy worth its import.
+        from scipy.special import ndtri
+
+        lower = ndtri(levels)
+    else:
+        lower = np.array(list(map(NormalDist().inv_cdf, levels.tolist())))
+    return np.concatenate([lower, -lower[-2::-1]])
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    count, order = flat.shape[1], np.argsort(flat)
+    ordered = np.take_along_axis(flat, order, 1)
+    # Tied values share the mean of the first and the last place in their run.
+    edges = np.ones((len(flat), count + 1), bool)
+    edges[:, 1:-1] = ordered[:, 1:] != ordered[:, :-1]
+    places = np.arange(count, dtype=np.int32)
+    first = np.maximum.accumulate(np.where(edges[:, :-1], places, 0), 1)
+    last = np.minimum.accumulate(np.where(edges[:, 1:], places, count)[:, ::-1], 1)[:, ::-1]
+    scores = np.empty_like(flat)
+    np.put_along_axis(scores, order, _score_table(count)[first + last], 1)
+    return scores.reshape(values.shape)
+
+
+def _rhat(values: np.ndarray) -> np.ndarray:
+    length = values.shape[-1]
+    within = values.var(-1, ddof=1).mean(-1)
+    between = values.mean(-1).var(-1, ddof=1)
+    return np.where(np.ptp(values, (1, 2)) > 0, np.sqrt(between / within + 1 - 1 / length), np.nan)
+
+
+def _nested_rhat(halves: np.ndarray, superchains: int) -> np.ndarray:
+    whole = np.concatenate(np.split(halves, 2, 1), -1)
+    groups = whole.reshape(len(whole), superchains, -1, whole.shape[-1])
+    means = groups.mean(-1)
+    within = (means.var(-1, ddof=1) + groups.var(-1, ddof=1).mean(-1)).mean(-1)
+    nested = np.sqrt(1 + means.mean(-1).var(-1, ddof=1) / within)
+    return np.where(np.ptp(halves, (1, 2)) > 0, nested, np.nan)
+
+
+def _ess(values: np.ndarray) -> np.ndarray:
+    """Geyer's initial monotone sequence estimator, over all chains."""
+    count, chains, length = values.shape
+    if length < 2 or not count:
+        return np.full(count, np.nan)
+    with np.errstate(all="ignore"):
+        means = values.mean(-1, keepdims=True)
+        padded = 1 << (2 * length - 1).bit_length()
+        spectrum = np.fft.rfft(values - means, padded)
+        power = (spectrum.real**2 + spectrum.imag**2).mean(1)
+        covariance = np.fft.irfft(power, padded)[:, :length] / length
+        variance = covariance[:, :1] + means.var(1, ddof=1)
+        correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / variance
+        correlation[:, 0] = 1
+        pairs = max(1, (length - 1) // 2)
+        even = correlation[:, 0 : 2 * pairs : 2]
+        sums = even + correlation[:, 1 : 2 * pairs : 2]
+        kept = np.logical_and.accumulate(sums > 0, 1)
+        kept[:, -1] = False
+        total = np.where(kept, np.minimum.accumulate(sums, 1), 0).sum(1)
+        # The first even lag left out lowers the variance of the estimate for antithetic chains.
+        rest = np.maximum(even[np.arange(count), kept.sum(1)], 0)
+        time = np.maximum(2 * total - 1 + rest, 1 / np.log10(chains * length))
+        return np.where(np.ptp(values, (1, 2)) > 0, chains * length / time, np.nan)

@@ -1,0 +1,154 @@
+"""The result of every method that returns draws."""
+
+import functools
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes.results import diagnostics, storage
+from jaxbayes.results.extras import require
+from jaxbayes.results.problems import Problem, columns
+from jaxbayes.results.summary import Summary, summarise
+from jaxbayes.target.supports import decode, encode, resolve
+from jaxbayes.target.trees import PyTree, named_leaves
+
+_VERSION = 1
+_ARVIZ_NAMES = {
+    "acceptance": "acceptance_rate",
+    "depth": "tree_depth",
+    "gradients": "n_steps",
+    "logdensity": "lp",
+    "reached_max_depth": "reached_max_treedepth",
+}
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(eq=False, repr=False)
+class Fit:
+    """Draws from a posterior, and what is known about their quality.
+
+    Attributes:
+        draws: the pytree of `init`; each leaf is a NumPy array with leading axes (chains, draws).
+        stats: what the kernel reported for each draw, with the same leading axes.
+        problems: what a careful analyst would object to. Empty when the run is sound.
+        supports: the supports that the draws were made under.
+        log_weights: unnormalised, of shape (chains, draws), if the draws are weighted.
+        method: what made the draws.
+        estimates: numbers that the method gives beside the draws, such as `log_evidence`.
+        warmup: the length of each chain's warm-up, in steps.
+        warmup_gradients: the gradients that warm-up took, all chains together.
+        superchains: in a many-chain run, how many groups of chains each shared a start.
+    """
+
+    draws: PyTree
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    supports: PyTree = None
+    log_weights: np.ndarray | None = None
+    method: str = "nuts"
+    estimates: dict[str, float] = field(default_factory=dict)
+    warmup: int = 0
+    warmup_gradients: int = 0
+    superchains: int | None = None
+    _continuation: dict[str, Any] | None = None
+    """The chains' final states and the run's settings, for `jaxbayes.extend`."""
+
+    @functools.cached_property
+    def _convergence(self) -> diagnostics.Convergence:
+        leaves = [columns(np.asarray(leaf)) for leaf in jax.tree.leaves(self.draws)]
+        if sum(leaf.size for leaf in leaves) < 2**22:  # One call is faster than many small ones.
+            leaves = [np.concatenate(leaves, -1)]
+        parts = [diagnostics.convergence(leaf, superchains=self.superchains) for leaf in leaves]
+        return diagnostics.Convergence(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def summary(self) -> Summary:
+        """Each scalar's mean, sd and quantiles, with its Monte Carlo error, ESS and R-hat."""
+        leaves = named_leaves(jax.tree.map(np.asarray, self.draws))
+        if self.log_weights is None:
+            return summarise(leaves, self._convergence, None)
+        weights = np.exp(np.asarray(self.log_weights, np.float64) - np.max(self.log_weights))
+        return summarise(leaves, None, weights / weights.sum())
+
+    def _title(self) -> str:
+        chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
+        return f"Fit by {self.method}: {chains} × {draws} draws"
+
+    def __repr__(self) -> str:
+        return "\n".join([self._title(), repr(self.summary()), *(f"! {p}" for p in self.problems)])
+
+    def _repr_html_(self) -> str:
+        problems = "".join(f"<li>{html.escape(problem)}</li>" for problem in self.problems)
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
+            f"{self.summary()._repr_html_()}<ul>{problems}</ul></div>"
+        )
+
+    def to_arviz(self) -> Any:
+        """An `InferenceData` (ArviZ 0.x) or a `DataTree` (1.x), with ArviZ's names for statistics.
+
+        ArviZ knows no weights, so weighted draws are resampled.
+        """
+        arviz = require("arviz", extra="arviz")
+        groups = {
+            "posterior": named_leaves(self.draws),
+            "sample_stats": {_ARVIZ_NAMES.get(name, name): s for name, s in self.stats.items()},
+        }
+        if clash := {"chain", "draw"} & set(groups["posterior"]):
+            raise ValueError(f'ArviZ keeps the name "{clash.pop()}" for an axis. Rename it.')
+        if self.log_weights is not None:
+            total = np.cumsum(np.exp(self.log_weights - np.max(self.log_weights)), dtype=float)
+            chosen = np.searchsorted(total, (np.arange(total.size) + 0.5) * total[-1] / total.size)
+            chosen = np.random.default_rng(0).permutation(chosen)
+            groups = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[None, chosen], groups)
+        groups = {name: group for name, group in groups.items() if group}
+        if int(arviz.__version__.split(".")[0]) >= 1:
+            return arviz.from_dict(groups)
+        return arviz.from_dict(**groups)
+
+    def plot_trace(self, names: Names = None) -> Any:
+        """A Matplotlib figure of each chain's path."""
+        return _plots().trace(self, names)
+
+    def plot_rank(self, names: Names = None) -> Any:
+        """A Matplotlib figure of each chain's ranks among all draws, flat when chains agree."""
+        return _plots().rank(self, names)
+
+    def plot_pairs(self, names: Names = None) -> Any:
+        """A Matplotlib figure of pairs of parameters, with divergent draws marked."""
+        return _plots().pairs(self, names)
+
+    def plot_forest(self, names: Names = None) -> Any:
+        """A Matplotlib figure of medians and intervals."""
+        return _plots().forest(self, names)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write the fit to one file, atomically. `jaxbayes.load` reads it."""
+        stored = {name: getattr(self, name) for name in Fit.__dataclass_fields__}
+        stored["problems"] = [[problem.kind, str(problem)] for problem in self.problems]
+        stored["supports"] = [encode(s) for s in resolve(self.draws, self.supports)]
+        storage.write(path, "fit", _VERSION, stored)
+
+
+def _plots() -> Any:
+    from jaxbayes.results import plots
+
+    return plots
+
+
+def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:
+    """Read a fit. A file names no class, so `like=init` restores the user's own containers."""
+    _, stored = storage.read(path, "fit", _VERSION)
+    if like is not None:
+        leaves = named_leaves(stored["draws"])
+        if list(named_leaves(like)) != list(leaves):
+            raise ValueError(f"like has {list(named_leaves(like))}, but {path} has {list(leaves)}.")
+        stored["draws"] = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+    supports = [decode(support) for support in stored["supports"]]
+    stored["supports"] = jax.tree.unflatten(jax.tree.structure(stored["draws"]), supports)
+    stored["problems"] = [Problem(*problem) for problem in stored["problems"]]
+    return Fit(**stored)

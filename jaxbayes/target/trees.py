@@ -1,0 +1,57 @@
+"""Names for the leaves of a pytree, as tables and error messages show them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+PyTree: TypeAlias = Any
+Array: TypeAlias = Any
+"""A JAX or a NumPy array: the host and the compiled program share much of their code."""
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any argument is a JAX array, and otherwise NumPy, which compiles nothing."""
+    return jax.numpy if any(isinstance(a, jax.Array) for a in arrays) else np
+
+
+def plain_path(path: Sequence[Any]) -> tuple[Any, ...]:
+    """A key path as plain keys, so that a dict of supports can mirror any kind of container."""
+    return tuple(
+        next((getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)), str(k)) for k in path
+    )
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """`layer.weights` for `params["layer"]["weights"]`, and `params` for a bare array."""
+    keys = plain_path(path)
+    if not keys or not isinstance(keys[0], str):
+        keys = ("params", *keys)
+    return ".".join(str(key) for key in keys)
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves in flattening order, each under a name of its own."""
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.flatten_with_path(tree)[0]:
+        name = path_name(path)
+        while name in named:  # {"a.b": ..., "a": {"b": ...}}
+            name += "'"
+        named[name] = leaf
+    return named
+
+
+def element_name(name: str, index: Sequence[int]) -> str:
+    """`beta[0, 2]`, or the bare name for a scalar."""
+    return f"{name}[{', '.join(str(i) for i in index)}]" if len(index) else name
+
+
+def element_names(name: str, shape: Sequence[int]) -> list[str]:
+    """The name of every element of one leaf, in row-major order."""
+    return [element_name(name, index) for index in np.ndindex(*shape)]
+
+
+def describe(value: Array) -> str:
+    """A value short enough for an error message."""
+    return np.array2string(np.asarray(value), threshold=8, precision=6, separator=", ")
