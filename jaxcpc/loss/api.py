@@ -177,8 +177,8 @@ def _loss_and_metrics(
     choice: tuple = rule, rows
     if num_negatives is not None:
         assert key is not None
-        row_ids = jnp.arange(len(queries)) + device * len(queries)
-        sampled = sample_negatives(key, rule, rows, len(keys), num_negatives, row_ids)
+        devices = len(keys) // len(inputs.keys)
+        sampled = sample_negatives(key, rule, rows, len(keys), num_negatives, device, devices)
         choice, counts = (rows.positives, sampled), jnp.minimum(counts, num_negatives)
 
     weight = total(inputs.weights.sum())
@@ -189,9 +189,9 @@ def _loss_and_metrics(
     loss = total(loss)
 
     counted = inputs.weights != 0
-    hits = counted & (softmax.positive > softmax.hardest)
+    hits = counted & (softmax.lead < 0)
     metrics = InfoNCEMetrics(
-        accuracy=total(jnp.sum(shares * hits)),
+        accuracy=jnp.where(jnp.isnan(loss), jnp.nan, total(jnp.sum(shares * hits))),
         bound=total(jnp.sum(shares * jnp.log1p(counts.astype(plan.dtype)))) - loss,
         losses=jnp.where(jnp.isnan(shares), jnp.nan, jnp.where(counted, softmax.losses, 0)),
         hits=hits,

@@ -19,27 +19,21 @@ from jaxtyping import Array
 
 
 class Softmax(NamedTuple):
-    """Each query's softmax, in three numbers."""
+    """Each query's softmax, in two numbers."""
 
-    positive: Array
-    """The positive's score."""
-    hardest: Array
-    """The largest score of a negative; -inf when there is none."""
+    lead: Array
+    """The best negative's score less the positive's; far below 0 when there is none."""
     mass: Array
-    """The sum over the negatives of exp(score - peak)."""
-
-    @property
-    def peak(self) -> Array:
-        return jnp.maximum(self.positive, self.hardest)
+    """The sum over the negatives of exp(score − the largest score, the positive's included)."""
 
     @property
     def normaliser(self) -> Array:
-        return self.mass + jnp.exp(self.positive - self.peak)
+        return self.mass + jnp.exp(-jnp.maximum(self.lead, 0))
 
     @property
     def losses(self) -> Array:
-        margin = self.peak - self.positive
-        return margin + jnp.log1p(self.mass + jnp.expm1(-margin))
+        lead = jnp.maximum(self.lead, 0)
+        return lead + jnp.log1p(self.mass + jnp.expm1(-lead))
 
 
 class Pulls(NamedTuple):

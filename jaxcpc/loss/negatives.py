@@ -5,7 +5,7 @@ and sampling sort the keys by group, which makes each query's negatives one cycl
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,22 +54,19 @@ class _Runs(NamedTuple):
     holds_positive: Array
 
 
-def _runs(rule: Rule, rows: Rows, order: Int[Array, " keys"]) -> _Runs:
-    """Sort `order`, stably, by group and with the masked keys last."""
-    mask = jnp.ones_like(order, bool) if rule.mask is None else rule.mask
-    real = mask.sum()
-    holds_positive = mask[rows.positives]
+def _runs(rule: Rule, rows: Rows, num_keys: int, shuffle: Array | None = None) -> _Runs:
+    """Sort the keys by group, the masked ones last, and within a group by `shuffle`."""
+    mask = jnp.ones(num_keys, bool) if rule.mask is None else rule.mask
+    real, holds_positive = mask.sum(), mask[rows.positives]
+    by = [column for column in (~mask, rule.groups, shuffle) if column is not None]
+    *sorted_by, order = jax.lax.sort([*by, jnp.arange(num_keys)], num_keys=len(by))
     if rule.groups is None or rows.groups is None:
-        if rule.mask is not None:
-            order = order[jnp.argsort(~mask[order])]
         start = jnp.zeros_like(rows.positives)
         return _Runs(order, real, start, start + real, holds_positive)
 
-    groups = jnp.where(mask, rule.groups, jnp.iinfo(rule.groups.dtype).max)
-    order = order[jnp.lexsort((groups[order], ~mask[order]))]
+    groups = jnp.where(sorted_by[0], jnp.iinfo(rule.groups.dtype).max, sorted_by[1])
     first, end = (
-        jnp.minimum(jnp.searchsorted(groups[order], rows.groups, side), real)
-        for side in ("left", "right")
+        jnp.minimum(jnp.searchsorted(groups, rows.groups, side), real) for side in ("left", "right")
     )
     same = rule.groups[rows.positives] == rows.groups
     if rule.negatives == "same_group":
@@ -79,31 +76,31 @@ def _runs(rule: Rule, rows: Rows, order: Int[Array, " keys"]) -> _Runs:
 
 def count_negatives(rule: Rule, rows: Rows, num_keys: int) -> Int[Array, " rows"]:
     """How many negatives the rule gives each query."""
-    runs = _runs(rule, rows, jnp.arange(num_keys))
+    runs = _runs(rule, rows, num_keys)
     return runs.length - runs.holds_positive
 
 
 def sample_negatives(
-    key: Array, rule: Rule, rows: Rows, num_keys: int, size: int, row_ids: Int[Array, " rows"]
+    key: Array, rule: Rule, rows: Rows, num_keys: int, size: int, device: Any = 0, devices: int = 1
 ) -> Int[Array, "rows size"]:
     """Draw `size` distinct negatives a query, each with the same chance; -1 fills a short row.
 
     This is systematic sampling from shuffled keys: evenly spaced places in the query's run, from
     a random start. It costs one random number a query, and it never repeats a negative, which
-    would make log N − loss overstate the information.
+    would make log N − loss overstate the information. Every device draws the numbers of all
+    devices, so the sample does not depend on how the queries are spread.
     """
-    shuffle_key, start_key = jax.random.split(key)
-    runs = _runs(rule, rows, jax.random.permutation(shuffle_key, num_keys))
+    bits = jax.random.bits(key, (num_keys + devices * len(rows.positives),), jnp.uint32)
+    starts = (bits[num_keys:].reshape(devices, -1)[device] >> 1).astype(jnp.int32)
+    runs = _runs(rule, rows, num_keys, shuffle=bits[:num_keys])
     count = runs.length - runs.holds_positive
     cycle, real = jnp.maximum(count, 1), jnp.maximum(runs.real, 1)
-
-    def draw_start(row_id: Array, limit: Array) -> Array:
-        return jax.random.randint(jax.random.fold_in(start_key, row_id), (), 0, limit, jnp.int32)
 
     slots = jnp.arange(size)[None, :]
     stride, spare = jnp.divmod(jnp.maximum(count, size)[:, None], size)
     places = slots * stride + jnp.minimum(slots, spare)
-    places = (places + jax.vmap(draw_start)(row_ids, cycle)[:, None]) % cycle[:, None]
-    positive_place = (jnp.argsort(runs.order)[rows.positives] - runs.start) % real
+    places = (places + (starts % cycle)[:, None]) % cycle[:, None]
+    ranks = jnp.zeros_like(runs.order).at[runs.order].set(jnp.arange(num_keys))
+    positive_place = (ranks[rows.positives] - runs.start) % real
     places += runs.holds_positive[:, None] & (places >= positive_place[:, None])
     return jnp.where(slots < count[:, None], runs.order[(runs.start[:, None] + places) % real], -1)

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxcpc.loss.checks import Inputs
 from jaxcpc.loss.fused import Pulls, Softmax
+from jaxcpc.loss.kernels import fits_gpu, sweep_tiles
 from jaxcpc.loss.sweeps import sweep_all, sweep_sampled
 
 Implementation = Literal["xla", "pallas"]
@@ -26,7 +27,8 @@ class Plan(NamedTuple):
     def sweep(self, *arguments: Array | tuple | None) -> tuple[Softmax, Pulls | None]:
         # JAX's default rounds float32 products to TF32 or bfloat16 on an accelerator, and a low
         # temperature magnifies that. A precision that the user has set stands.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        exact = "default" if self.operand_dtype == jnp.bfloat16 else "highest"
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or exact):
             return self.function(*arguments, block_size=self.block_size)
 
 
@@ -43,12 +45,35 @@ def make_plan(
             f"implementation must be one of {get_args(Implementation)}, not {implementation!r}."
         )
     on_cpu = jax.default_backend() == "cpu"
+    features = inputs.keys.shape[1]
     given = jnp.result_type(inputs.queries, inputs.keys)
     dtype = jnp.promote_types(given, jnp.float32)
     # float16 is widened: a query times weight ÷ normaliser would underflow in it.
-    operand_dtype = given if given == jnp.bfloat16 and not on_cpu else dtype
+    narrow = given if given == jnp.bfloat16 else dtype
+    if implementation == "pallas":
+        _check_kernels_fit(given, features, num_negatives)
+        return Plan(sweep_tiles, block_size or (512 if features <= 512 else 256), dtype, narrow)
+
+    operand_dtype = dtype if on_cpu else narrow
     if num_negatives is not None:
-        rows = (2**18 if on_cpu else 2**26) // (num_negatives * inputs.keys.shape[1])
+        rows = (2**18 if on_cpu else 2**26) // (num_negatives * features)
         return Plan(sweep_sampled, block_size or max(rows, 1), dtype, operand_dtype)
-    rows = 256 if on_cpu else max(2**26 // num_keys, 128)
+    if on_cpu:
+        # Each block repacks the keys, which favours many rows; the scores should stay in cache.
+        rows = 512 if num_keys <= 4096 or features > 128 else 256
+    else:
+        # 256 MB of scores a block fills the device and leaves the loop a few long steps.
+        rows = max(2**26 // num_keys, 128)
     return Plan(sweep_all, block_size or rows, dtype, operand_dtype)
+
+
+def _check_kernels_fit(dtype: Any, features: int, num_negatives: int | None) -> None:
+    if num_negatives is not None:
+        problem = "score every key, so they cannot sample num_negatives"
+    elif jax.enable_x64.value:
+        problem = "work in 32 bits, but jax_enable_x64 is on"
+    elif jax.default_backend() == "gpu" and not fits_gpu(dtype, features):
+        problem = f"take at most 512 bfloat16 features on a GPU, not {features} of {dtype}"
+    else:
+        return
+    raise ValueError(f'The Pallas kernels {problem}. Use implementation="xla".')

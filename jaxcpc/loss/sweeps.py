@@ -10,6 +10,9 @@ from jaxtyping import Array
 from jaxcpc.loss.fused import Pulls, Softmax
 from jaxcpc.loss.negatives import Rows, Rule, is_negative
 
+# Finite, because -inf would make second derivatives NaN.
+_LEFT_OUT = -1e30
+
 
 def sweep_all(
     queries: Array,
@@ -22,23 +25,33 @@ def sweep_all(
 ) -> tuple[Softmax, Pulls | None]:
     """Score each block against every key, and mask those that are not its negatives."""
     rule, rows = choice
+    # XLA's fast CPU products want the summed axis last on the left and first on the right, so
+    # the keys and their pull are held transposed.
+    columns = keys.T
 
-    def product(spec: str, left: Array, right: Array) -> Array:
+    def product(left: Array, right: Array) -> Array:
         left, right = left.astype(keys.dtype), right.astype(keys.dtype)
-        return jnp.einsum(spec, left, right, preferred_element_type=scale.dtype)
+        return jnp.dot(left, right, preferred_element_type=scale.dtype)
 
-    def step(on_keys: Array | None, block: tuple) -> tuple[Array | None, tuple]:
+    def step(on_columns: Array | None, block: tuple) -> tuple[Array | None, tuple]:
         queries, weights, rows = block
-        scores = product("qd,kd->qk", queries, keys) * scale
-        positive = jnp.take_along_axis(scores, rows.positives[:, None], axis=1)[:, 0]
-        softmax, odds = _softmax(positive, scores, is_negative(rule, rows, len(keys)))
-        if on_keys is None:
+        products = product(queries, columns)
+        own = jnp.arange(len(queries)), rows.positives
+        positive = products[own]
+        if rule.mask is None and rule.groups is None:
+            # Written in place, which saves a pass; depending on `positive` orders it after the read.
+            products = products.at[own].set(jnp.minimum(positive, _LEFT_OUT), unique_indices=True)
+        else:
+            products = jnp.where(is_negative(rule, rows, len(keys)), products, _LEFT_OUT)
+        softmax, odds = _softmax(positive, products, scale)
+        if on_columns is None:
             return None, (softmax, None)
         share = (weights / softmax.normaliser)[:, None]
-        on_keys += product("qk,qd->kd", odds, share * queries)
-        return on_keys, (softmax, share * product("qk,kd->qd", odds, keys))
+        on_columns += product(jax.lax.optimization_barrier((share * queries).T), odds)
+        return on_columns, (softmax, share * product(odds, keys))
 
-    return _scan_blocks(step, (queries, weights, rows), keys, scale, rule, block_size)
+    softmax, pulls = _scan_blocks(step, (queries, weights, rows), columns, scale, rule, block_size)
+    return softmax, pulls and Pulls(pulls.on_queries, pulls.on_keys.T)
 
 
 def sweep_sampled(
@@ -58,8 +71,8 @@ def sweep_sampled(
         listed = jnp.concatenate([positives[:, None], jnp.maximum(negatives, 0)], axis=1)
         chosen = jnp.pad(negatives >= 0, ((0, 0), (1, 0)))
         candidates = keys[listed].astype(scale.dtype)
-        scores = jnp.einsum("qd,qkd->qk", queries, candidates) * scale
-        softmax, odds = _softmax(scores[:, 0], scores, chosen)
+        products = jnp.einsum("qd,qkd->qk", queries, candidates)
+        softmax, odds = _softmax(products[:, 0], jnp.where(chosen, products, _LEFT_OUT), scale)
         if on_keys is None:
             return None, (softmax, None)
         shares = odds * (weights / softmax.normaliser)[:, None]
@@ -69,11 +82,10 @@ def sweep_sampled(
     return _scan_blocks(step, (queries, weights, choice), keys, scale, None, block_size)
 
 
-def _softmax(positive: Array, scores: Array, chosen: Array) -> tuple[Softmax, Array]:
-    scores = jnp.where(chosen, scores, -jnp.inf)
-    hardest = scores.max(axis=1)
-    odds = jnp.exp(scores - jnp.maximum(positive, hardest)[:, None])
-    return Softmax(positive, hardest, odds.sum(axis=1)), odds
+def _softmax(positive: Array, products: Array, scale: Array) -> tuple[Softmax, Array]:
+    hardest = products.max(axis=1)
+    odds = jnp.exp((products - jnp.maximum(positive, hardest)[:, None]) * scale)
+    return Softmax((hardest - positive) * scale, odds.sum(axis=1)), odds
 
 
 def _scan_blocks(

@@ -1,5 +1,7 @@
+from functools import partial
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import logsumexp
@@ -72,3 +74,42 @@ def _problem(seed, num_queries, num_keys, width, negatives="all"):
 def problem():
     """Random arguments that use every option."""
     return _problem
+
+
+@pytest.fixture(scope="session")
+def fused():
+    """The loss, its metrics and its three gradients, with every array traced."""
+    from jaxcpc.loss import info_nce_with_metrics
+
+    @partial(
+        jax.jit, static_argnames=("negatives", "num_negatives", "implementation", "block_size")
+    )
+    def run(queries, keys, positives=None, temperature=1.0, **options):
+        def loss(queries, keys, temperature):
+            return info_nce_with_metrics(queries, keys, positives, temperature, **options)
+
+        (value, metrics), gradients = jax.value_and_grad(loss, (0, 1, 2), has_aux=True)(
+            queries, keys, temperature
+        )
+        return {"loss": value, "gradients": gradients, **metrics._asdict()}
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def agree():
+    """Assert that a result of `fused` is that of `dense`, relative to each array's scale."""
+
+    def check(result, expected, tolerance=2e-5):
+        names = "loss", "losses", "hits", "accuracy", "bound", "candidates"
+        pairs = [(name, result[name], getattr(expected, name)) for name in names]
+        pairs += zip(
+            ("queries", "keys", "temperature"), result["gradients"], expected.gradients, strict=True
+        )
+        for name, found, wanted in pairs:
+            found, wanted = np.asarray(found, float), np.asarray(wanted, float)
+            assert np.isfinite(found).all(), name
+            margin = tolerance * max(np.abs(wanted).max(), 1 if wanted.ndim == 0 else 1e-3)
+            np.testing.assert_allclose(found, wanted, rtol=0, atol=margin, err_msg=name)
+
+    return check

@@ -1,0 +1,74 @@
+"""The sweep that runs the Pallas kernels: one pass for the queries, and one for the keys.
+
+A tile on chip cannot wait for its row's normaliser, so the keys' gradient scores the tiles again:
+four matrix products where the XLA sweep takes three, but no score ever reaches main memory.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcpc.loss.fused import Pulls, Softmax
+from jaxcpc.loss.negatives import Rows, Rule
+from jaxcpc.loss.tiles import Other, Own, Totals
+
+
+def fits_gpu(dtype: Any, features: int) -> bool:
+    """Tensor cores would round float32, and shared memory holds three tiles of 512 features."""
+    return dtype == jnp.bfloat16 and features <= 512
+
+
+def sweep_tiles(
+    queries: Array,
+    keys: Array,
+    scale: Array,
+    weights: Array | None,
+    choice: tuple[Rule, Rows],
+    *,
+    block_size: int,
+) -> tuple[Softmax, Pulls | None]:
+    """Score every query against every key, a tile at a time."""
+    rule, rows = choice
+    stream = partial(_stream, negatives=rule.negatives, pull=weights is not None, tile=block_size)
+    query_ids = _ids(rows.positives, rows.groups)
+    key_ids = _ids(jnp.arange(len(keys), dtype=jnp.int32), rule.groups)
+    real = jnp.ones(len(keys), bool) if rule.mask is None else rule.mask
+
+    totals, on_queries = stream(
+        queries,
+        Own(*query_ids, jnp.full(len(queries), scale)),
+        keys,
+        Other(*key_ids, jnp.where(real, jnp.float32(0), jnp.inf), real.astype(jnp.float32)),
+    )
+    peak = jnp.maximum(totals.largest, totals.positive)
+    shrink = jnp.exp((totals.largest - peak) * scale)
+    lead = jnp.where(totals.mass == 0, -jnp.inf, (totals.largest - totals.positive) * scale)
+    softmax = Softmax(lead, totals.mass * shrink)
+    if weights is None:
+        return softmax, None
+
+    share = weights / softmax.normaliser
+    totals, on_keys = stream(
+        keys, Own(*key_ids, jnp.full(len(keys), scale)), queries, Other(*query_ids, peak, share)
+    )
+    # No product exceeds its query's peak, except by the rounding of this second pass.
+    regrow = jnp.where(real, jnp.exp(jnp.minimum(totals.largest, 0) * scale), 0)
+    return softmax, Pulls((share * shrink)[:, None] * on_queries, regrow[:, None] * on_keys)
+
+
+def _ids(index: Array, groups: Array | None) -> tuple[Array, Array]:
+    return index, jnp.zeros_like(index) if groups is None else groups
+
+
+def _stream(*arguments: Any, tile: int, **options: Any) -> tuple[Totals, Any]:
+    # Pallas takes a third of a second to import.
+    from jaxcpc.loss import kernel_gpu, kernel_tpu
+
+    on_tpu = partial(kernel_tpu.stream, tile=tile, **options)
+    branches = {"tpu": on_tpu, "cpu": partial(on_tpu, interpret=True)}
+    if fits_gpu(arguments[0].dtype, arguments[0].shape[1]):
+        branches["cuda"] = partial(kernel_gpu.stream, **options)
+    return jax.lax.platform_dependent(*arguments, **branches)
