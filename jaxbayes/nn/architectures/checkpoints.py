@@ -1,0 +1,160 @@
+"""Reading BERT's settings and weights from the files that Hugging Face publishes."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.results.extras import require
+from jaxbayes.target.inputs import whole_number
+
+_SETTINGS = {
+    "vocabulary_size": "vocab_size",
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "inner_width": "intermediate_size",
+    "max_length": "max_position_embeddings",
+    "token_types": "type_vocab_size",
+}
+_REQUIRED = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+_MODULES = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "types": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+    "query": "attention.self.query",
+    "key": "attention.self.key",
+    "value": "attention.self.value",
+    "combine": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "expand": "intermediate.dense",
+    "contract": "output.dense",
+    "dense_norm": "output.LayerNorm",
+}
+
+
+class Source:
+    """A local folder, or a model on the Hugging Face Hub."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+        self.name, self.revision = os.fspath(name_or_folder), revision
+        self.folder = Path(self.name).expanduser()
+        self.local = self.folder.is_dir()
+        is_name = isinstance(name_or_folder, str) and re.fullmatch(
+            r"\w[\w.-]*(/[\w.-]+)?", self.name
+        )
+        if not self.local and (self.folder.exists() or not is_name):
+            raise FileNotFoundError(
+                f"{self.name} is not a folder. Give the folder that holds config.json, or a name "
+                'such as "google-bert/bert-base-uncased".'
+            )
+
+    def find(self, filename: str) -> Path | None:
+        if self.local:
+            return self.folder / filename if (self.folder / filename).is_file() else None
+        hub = require("huggingface_hub", extra="bert")
+        errors = require("huggingface_hub.errors", extra="bert")
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            if filename != "config.json" and isinstance(error, errors.EntryNotFoundError):
+                return None
+            raise OSError(
+                f'Could not get {filename} of "{self.name}": there is no such folder, and the '
+                "Hugging Face Hub did not give it. Check the name, the connection and your access."
+            ) from error
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())  # bytes, so that any Unicode encoding works
+            if not isinstance(content, dict):
+                raise ValueError("it is not an object")
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON ({error}). Download it again.") from None
+        return content
+
+
+def read_settings(source: Source) -> dict[str, Any]:
+    """The arguments of `Bert`."""
+    config = source.read_json("config.json")
+    if config is None:
+        raise FileNotFoundError(f"{source.name} has no config.json. Give the model's own folder.")
+    if config.get("model_type", "bert") != "bert":
+        raise ValueError(
+            f'{source.name} is a "{config["model_type"]}" model, and Bert reads only the "bert" '
+            'architecture, such as "sentence-transformers/all-MiniLM-L6-v2".'
+        )
+    for name, value in _REQUIRED.items():
+        if config.get(name, value) != value:
+            raise ValueError(
+                f"{source.name} has {name}={config[name]!r}, and Bert supports only {value!r}."
+            )
+    settings: dict[str, Any] = {
+        ours: whole_number(f'"{theirs}" in the config.json of {source.name}', config.get(theirs))
+        for ours, theirs in _SETTINGS.items()
+    }
+    return settings | {"epsilon": float(config.get("layer_norm_eps", 1e-12))}
+
+
+def stored_name(path: tuple[Any, ...]) -> str:
+    """The name in a checkpoint of the weight at `path` in a `Bert`."""
+    prefix = f"encoder.layer.{path[1]}." if path[0] == "layers" else ""
+    return f"{prefix}{_MODULES[path[-2]]}.{'bias' if path[-1] == 'bias' else 'weight'}"
+
+
+def read_weights(source: Source, shapes: dict[Any, tuple[int, ...]]) -> dict[Any, np.ndarray]:
+    """A float32 array for each path of `shapes`. Task heads in the file are ignored."""
+    paths = {stored_name(path): path for path in shapes}
+    safetensors = require("safetensors", extra="bert")
+    weights = {}
+    for file in _weight_files(source):
+        try:
+            with safetensors.safe_open(file, framework="numpy") as tensors:
+                for stored in tensors.keys():  # noqa: SIM118 (not a mapping)
+                    name = re.sub(r"^.*?(?=embeddings\.|encoder\.layer\.)", "", stored, count=1)
+                    name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+                    if name in paths:
+                        array = tensors.get_tensor(stored).astype(np.float32, copy=False)
+                        weights[paths[name]] = array.T if paths[name][-1] == "kernel" else array
+                    elif name.startswith("encoder.layer."):
+                        raise ValueError(
+                            f"{file} holds {stored}, which config.json has no place for. "
+                            "Use the config.json that came with these weights."
+                        )
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"{file} is truncated or is not a safetensors file ({error}). Download it again; "
+                "in a git clone, run `git lfs pull`."
+            ) from None
+    if missing := [name for name, path in paths.items() if path not in weights]:
+        raise ValueError(
+            f"{source.name} lacks {len(missing)} of BERT's {len(paths)} weights, such as "
+            f"{missing[0]}. It is incomplete, or of another architecture."
+        )
+    for path, array in weights.items():
+        if array.shape != shapes[path] or not np.isfinite(array).all():
+            raise ValueError(
+                f"{stored_name(path)} in {source.name} should be {shapes[path]} finite numbers, "
+                f"as config.json says, but it has shape {array.shape} or holds NaN."
+            )
+    return weights
+
+
+def _weight_files(source: Source) -> list[Path]:
+    if (single := source.find("model.safetensors")) is not None:
+        return [single]
+    index = source.read_json("model.safetensors.index.json") or {}
+    shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    files = {name: source.find(Path(name).name) for name in shards}
+    if missing := [name for name, file in files.items() if file is None]:
+        raise FileNotFoundError(
+            f"{source.name} has no {missing[0]}. Only safetensors weights are read, because a "
+            "pytorch_model.bin can run code; convert it with save_pretrained in transformers."
+        )
+    return [file for file in files.values() if file is not None]

@@ -1,0 +1,1 @@
+"""Ways to get from a problem to draws of its weights. Each runs under the one driver."""

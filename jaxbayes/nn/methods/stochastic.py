@@ -1,0 +1,159 @@
+"""Minibatch samplers with cyclical step sizes (Zhang et al., 2020), on BlackJAX's diffusions.
+
+Each cycle starts with large steps, to move, and ends with tiny ones, to shed their bias and the
+heat of the gradient noise. It gives one draw.
+
+No step size needs tuning. Near equilibrium, a minibatch gradient g has E[ggᵀ] ≈ H · rows / batch,
+where H is the Hessian. That gives a diagonal preconditioner, and by Oja's rule the largest
+curvature that remains, which bounds a stable step. Both are held fixed in the half of each cycle
+that leads to its draw.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.nn.methods.base import Method, Runner, Solution, affordable, chain_solution
+from jaxbayes.nn.methods.optimization import default_batch_size, optimized_starts
+from jaxbayes.nn.objective import minibatch
+from jaxbayes.nn.task import Task
+
+_FRICTION = 0.1  # the share of SGHMC's velocity that is lost at each step
+_HEAT = 0.5  # what gradient noise may add to the temperature of a typical weight, at a cycle's peak
+
+
+class Diffusion(NamedTuple):
+    position: jax.Array
+    momentum: jax.Array
+    step: jax.Array
+    cursor: jax.Array
+    curvature: jax.Array
+    stiffest: jax.Array  # a unit vector, after preconditioning
+    stiffness: jax.Array  # the curvature along it
+
+
+class DiffusionInfo(NamedTuple):
+    logdensity: jax.Array
+    step_size: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class CyclicalKernel:
+    with_momentum: bool
+    cycle: int
+    batch_size: int
+    step_size: float | None
+    temperature: float
+
+    def init(self, target: Any, position: jax.Array) -> Diffusion:
+        zeros, count = jnp.zeros_like(position), jnp.zeros((), jnp.int32)
+        direction = zeros + position.size**-0.5
+        # Pessimistic: as if every row bore fully on every weight.
+        curvature = zeros + target.data.size
+        return Diffusion(position, zeros, count, count, curvature, direction, zeros[0] + 1)
+
+    def step(
+        self, key: jax.Array, target: Any, state: Diffusion
+    ) -> tuple[Diffusion, DiffusionInfo]:
+        from blackjax.sgmcmc import diffusions
+
+        batch_key, noise_key = jax.random.split(key)
+        share = self.batch_size / target.data.size
+        time = state.step.astype(state.position.dtype)
+        phase = (state.step % self.cycle).astype(time.dtype) / self.cycle
+        peak = self.step_size or self._largest_step(share, state.stiffness)
+        # The first steps are short while the curvature is being learned.
+        rate = peak * jnp.cos(jnp.pi / 2 * phase) ** 2 * jnp.minimum((time + 1) / 50, 1) ** 2
+        scale, origin = jax.lax.rsqrt(state.curvature), jnp.zeros_like(state.position)
+
+        rows, cursor = minibatch(batch_key, target.data, self.batch_size, state.step, state.cursor)
+        # BlackJAX moves and then kicks. A gradient from after the move makes that symplectic.
+        ahead = state.position + scale * jnp.sqrt(rate) * state.momentum
+        density, gradient = jax.value_and_grad(target.function.estimate)(ahead, target.data, rows)
+        force = scale * gradient
+        if self.with_momentum:
+            step_size = jnp.sqrt(rate)
+            # This much less noise makes the momentum's variance exact at finite friction.
+            temperature = self.temperature * (1 - _FRICTION / 2)
+            move, momentum = diffusions.sghmc(_FRICTION / step_size)(
+                noise_key, origin, state.momentum, force, step_size, temperature
+            )
+        else:
+            langevin = diffusions.overdamped_langevin()
+            move, momentum = langevin(noise_key, origin, force, rate, self.temperature), origin
+
+        gain = jnp.where((phase < 0.5) | (time < 100), 0.01 + 0.1 / (1 + time / 50), 0)
+        along = force @ state.stiffest
+        stiffest = state.stiffest + 5 * gain * share * along * force / state.stiffness
+        state = Diffusion(
+            state.position + scale * move,
+            momentum,
+            state.step + 1,
+            cursor,
+            # The prior alone has a curvature of one.
+            state.curvature + gain * (1 + share * gradient**2 - state.curvature),
+            stiffest / jnp.linalg.norm(stiffest),
+            jnp.maximum(state.stiffness + gain * (share * along**2 - state.stiffness), 1),
+        )
+        return state, DiffusionInfo(density, jnp.asarray(peak, time.dtype))
+
+    def _largest_step(self, share: float, stiffness: jax.Array) -> jax.Array:
+        friction = _FRICTION if self.with_momentum else 1.0
+        return jnp.minimum(min(2 * _HEAT * friction * share, 0.1), 0.5 / stiffness)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Cyclical(Method):
+    _with_momentum: ClassVar[bool]
+
+    chains: int = 2
+    draws: int | None = None
+    warmup: int = 10
+    cycle: int = 100
+    batch_size: int | None = None
+    step_size: float | None = None
+    temperature: float = 1.0
+    optimizer_steps: int | None = None
+
+    def _solve(self, key: jax.Array, task: Task, run: Runner) -> Solution:
+        # A learned scale would turn a slight bias in temperature, summed over thousands of
+        # weights, into a large drift.
+        task, name = task.with_fixed_scales(), type(self).__name__
+        start_key, key = jax.random.split(key)
+        size = default_batch_size(task, self.batch_size)
+        starts = optimized_starts(start_key, task, run, self.chains, self.optimizer_steps, size)
+        kernel = CyclicalKernel(
+            self._with_momentum, self.cycle, size, self.step_size, self.temperature
+        )
+        draws, warmup = affordable(self.draws, 40, task, self.chains), self.warmup * self.cycle
+        result = run(key, kernel, starts, task, name, warmup=warmup, draws=draws, thin=self.cycle)
+        stiffness = np.max(result.states.stiffness)
+        unstable = self.step_size and self.step_size * stiffness > (4 if self._with_momentum else 2)
+        if unstable or not np.isfinite(result.draws).all():
+            raise FloatingPointError(
+                f"{name} diverged with step_size={self.step_size}. Lower it, or leave it at None "
+                "for a stable one; if it is None already, raise batch_size."
+            )
+        return chain_solution(task, result, dict(result.stats))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SGHMC(_Cyclical):
+    """Stochastic gradient Hamiltonian Monte Carlo (Chen et al., 2014) with cyclical steps.
+
+    Each chain runs `warmup + draws` cycles of `cycle` minibatches. `step_size` is the largest
+    learning rate of a cycle, after preconditioning; None finds a stable one. A `temperature`
+    below one gives a cold posterior.
+    """
+
+    _with_momentum = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SGLD(_Cyclical):
+    """Stochastic gradient Langevin dynamics (Welling and Teh, 2011), with `SGHMC`'s options."""
+
+    _with_momentum = False

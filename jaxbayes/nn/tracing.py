@@ -1,0 +1,204 @@
+"""What one traced call of a network shows: its cost, its last layer, and its fixed part.
+
+The fixed part is all that depends on the input but on no Bayesian weight, such as an encoder
+under a Bayesian head. It is computed once for each row, and not once for each gradient or draw.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxbayes.nn.network import Arrays, Network
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """A network for rows of one shape, as `outputs(weights, fixed, features(fixed, inputs))`."""
+
+    network: Network
+    structure: Any
+    rows: tuple[tuple[tuple[int, ...], str], ...]  # each input's shape and dtype, for one row
+    staged: bool = False
+
+    @classmethod
+    def of(cls, network: Network, inputs: Any) -> "Forward":
+        arrays, structure = jax.tree.flatten(inputs)
+        whole = cls(network, structure, tuple((a.shape[1:], a.dtype.name) for a in arrays))
+        trace = _trace(whole)
+        return dataclasses.replace(whole, staged=2 * _cost(trace.varying) < _cost(trace.equations))
+
+    @property
+    def _trace(self) -> "_Trace":
+        return _trace(dataclasses.replace(self, staged=False))
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one row's outputs."""
+        return _output_shape(dataclasses.replace(self, staged=False))
+
+    @property
+    def cost(self) -> int:
+        """Roughly the multiplications that `outputs` needs for one row."""
+        return _cost(self._trace.varying if self.staged else self._trace.equations)
+
+    @property
+    def feature_size(self) -> int:
+        return sum(math.prod(v.aval.shape) for v in self._trace.features)
+
+    def widest(self, *, whole: bool = False) -> int:
+        """The size of one row's largest intermediate array in `outputs`, or in the whole call."""
+        trace = self._trace
+        equations = trace.varying if self.staged and not whole else trace.equations
+        made = [v for e in equations for v in e.outvars if v in trace.from_inputs]
+        return max((math.prod(v.aval.shape) for v in made), default=1)
+
+    def last_layer(self) -> list[int]:
+        """Indices of the leaves that sit beside the Bayesian weight that is applied last."""
+        trace, network = self._trace, self.network
+        source = dict(zip(trace.weights, network.chosen, strict=True))
+        last = network.chosen[-1]
+        for equation in trace.equations:
+            used = [source[v] for v in _variables(equation.invars) if v in source]
+            if used and trace.from_inputs.isdisjoint(equation.outvars):
+                source.update(dict.fromkeys(equation.outvars, used[-1]))  # a reshaped weight
+            elif used:
+                last = used[-1]
+        layers = [leaf.name.rpartition(".")[0] for leaf in network.leaves]
+        return [i for i in network.chosen if layers[i] == layers[last]]
+
+    def features(self, fixed: Arrays, inputs: Any) -> Any:
+        if not self.staged:
+            return inputs
+        trace = self._trace
+        run = trace.part(trace.fixed + trace.inputs, trace.constant, trace.features)
+        return jax.vmap(lambda row: run(*fixed, *(a[None] for a in row)))(jax.tree.leaves(inputs))
+
+    def outputs(self, weights: Arrays, fixed: Arrays, features: Any) -> jax.Array:
+        if self.staged:
+            trace = self._trace
+            run = trace.part(
+                trace.weights + trace.fixed + trace.features, trace.rest, trace.closed.jaxpr.outvars
+            )
+            outputs = jax.vmap(lambda row: run(*weights, *fixed, *row)[0])(features)
+        else:
+            outputs = self.network(weights, fixed, features)
+        # A module that squeezes its outputs loses the row axis of a batch of one.
+        return outputs.reshape(-1, *self.output_shape)
+
+    def abstract(self, rows: int) -> tuple[Arrays, Arrays, Any]:
+        """Shapes of the weights, the fixed arrays and a batch of inputs."""
+        arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.network.leaves]
+        inputs = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self.rows]
+        return *self.network.separate(arrays), jax.tree.unflatten(self.structure, inputs)
+
+
+class _Trace:
+    """The equations for one row, sorted by what they depend on."""
+
+    def __init__(self, forward: Forward) -> None:
+        weights, fixed, inputs = forward.abstract(1)
+        self.closed = jax.make_jaxpr(lambda *a: forward.network(*a))(weights, fixed, inputs)
+        jaxpr = self.closed.jaxpr
+        arguments, first_input = list(jaxpr.invars), len(weights) + len(fixed)
+        self.weights, self.inputs = arguments[: len(weights)], arguments[first_input:]
+        self.fixed = arguments[len(weights) : first_input]
+        self.equations = list(jaxpr.eqns)
+        self.from_inputs = _reached(self.inputs, self.equations)
+        from_weights = _reached(self.weights, self.equations)
+        self.varying = [e for e in self.equations if not from_weights.isdisjoint(e.outvars)]
+        self.constant = [e for e in self.equations if from_weights.isdisjoint(e.outvars)]
+        once = self.from_inputs - from_weights
+        self.rest = [e for e in self.equations if once.isdisjoint(e.outvars)]
+        needed = _variables([v for e in self.rest for v in e.invars] + list(jaxpr.outvars))
+        self.features = list(dict.fromkeys(v for v in needed if v in once))
+
+    def part(self, arguments: list[Any], equations: list[Any], results: Any) -> Any:
+        jaxpr = self.closed.jaxpr.replace(invars=arguments, eqns=equations, outvars=list(results))
+        return core.jaxpr_as_fun(self.closed.replace(jaxpr=jaxpr))
+
+
+_trace = functools.lru_cache(maxsize=16)(_Trace)
+
+
+@functools.lru_cache(maxsize=16)
+def _output_shape(forward: Forward) -> tuple[int, ...]:
+    rows = 37  # unlike any likely width
+    shape = jax.eval_shape(lambda *a: forward.network(*a), *forward.abstract(rows)).shape
+    if shape[:1] != (rows,):
+        raise ValueError(
+            f"For {rows} rows of x the module returns shape {shape}. It must take a batch, and "
+            "return one output for each row along the first axis."
+        )
+    return shape[1:]
+
+
+def _variables(atoms: Any) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _reached(sources: list[Any], equations: list[Any]) -> set[Any]:
+    reached = set(sources)
+    for equation in equations:
+        if not reached.isdisjoint(_variables(equation.invars)):
+            reached.update(equation.outvars)
+    return reached
+
+
+def _cost(equations: Any) -> int:
+    total = 0
+    for equation in equations:
+        options = equation.params
+        inner = [getattr(p, "jaxpr", p) for p in options.values()]
+        bodies = [body.eqns for body in inner if hasattr(body, "eqns")]
+        size = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+        if bodies:
+            size = (options.get("length") or 1) * sum(map(_cost, bodies))
+        elif equation.primitive.name == "dot_general":
+            axes = options["dimension_numbers"][0][0]
+            size *= math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
+        elif equation.primitive.name == "conv_general_dilated":
+            kernel = equation.invars[1].aval.shape
+            size *= math.prod(kernel) // kernel[options["dimension_numbers"].rhs_spec[0]]
+        total += size
+    return total
+
+
+_BATCH_VALUES = 2**22  # of the widest array in one call: 16 MB in float32
+
+
+def rows_at_once(width: int, rows: int) -> int:
+    """A batch size that bounds memory. It is a power of two, so that few sizes are compiled."""
+    limit = 2 ** int(math.log2(max(1, _BATCH_VALUES // width)))
+    return min(limit, 1024, max(16, 2 ** math.ceil(math.log2(rows))))
+
+
+def batches(tree: Any, size: int) -> Any:
+    """Yield (batch, number of real rows). The last batch repeats its last row to keep its shape."""
+    rows = len(jax.tree.leaves(tree)[0])
+    for start in range(0, rows, size):
+        index = np.minimum(np.arange(start, start + size), rows - 1)
+        yield jax.tree.map(lambda a, index=index: a[index], tree), min(size, rows - start)
+
+
+def all_features(forward: Forward, fixed: Arrays, inputs: Any) -> Any:
+    """`forward.features` of every row, as NumPy arrays."""
+    if not forward.staged:
+        return inputs
+    size = rows_at_once(forward.widest(whole=True), len(jax.tree.leaves(inputs)[0]))
+    program = compiled(Forward.features, forward)
+    parts = [
+        [np.asarray(a)[:real] for a in program(fixed, batch)]
+        for batch, real in batches(inputs, size)
+    ]
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(function: Any, *settings: Any) -> Any:
+    """`jit` with static leading arguments, in a cache that forgets old networks."""
+    return jax.jit(functools.partial(function, *settings))
