@@ -1,0 +1,1 @@
+"""Readers and batching, in NumPy only."""

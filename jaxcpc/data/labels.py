@@ -1,0 +1,189 @@
+"""Read a table of file names and labels, as a spreadsheet or a person saves it."""
+
+import csv
+import io
+import os
+import posixpath
+import re
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxcpc.data.decoding import open_text
+from jaxcpc.data.source import DataWarning, printable
+
+MAX_BYTES = 200_000_000
+_LABEL_TITLES = ("label", "labels", "class", "category", "target", "group")
+_SPLITS = {"train": False, "training": False, "test": True, "testing": True}
+_MISSING = ("", "#n/a", "n/a", "nan", "null")
+
+
+class Labels(NamedTuple):
+    """The labelled files, in the order of the names given."""
+
+    rows: list[int]
+    labels: list[str]
+    is_test: list[bool] | None
+    """From a column titled "split", if there is one."""
+
+
+class _Names:
+    """Finds a file by its path, by a longer path, or by a name or stem that only it has."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.exact = {_plain(name): index for index, name in enumerate(names)}
+        self.paths, self.short = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+        for name, index in self.exact.items():
+            path = name.casefold()
+            self.paths[path].add(index)
+            for form in (path, posixpath.basename(path)):
+                self.short[form].add(index)
+                self.short[posixpath.splitext(form)[0]].add(index)
+
+    def find(self, cell: str) -> set[int]:
+        path = _plain(cell)
+        if path in self.exact:
+            return {self.exact[path]}
+        parts = path.casefold().split("/")
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        found = next((self.paths[tail] for tail in tails if tail in self.paths), None)
+        return found or self.short.get(path.casefold(), set())
+
+
+def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | None = None) -> Labels:
+    """Match a table's rows to `names`. `column` is the title of the labels' column."""
+    where, index = printable(path), _Names(names)
+    table, name_column = _parse(Path(path), index)
+    first = next(n for n, (_, row) in enumerate(table) if index.find(row[name_column]))
+    titles, start = _header(table[:first], column)
+    label_column = _label_column(where, table[first:], titles, name_column, column)
+    split_column = titles.index("split") if "split" in titles else None
+
+    found: dict[int, tuple[str, bool]] = {}
+    unmatched, unlabelled = [], []
+    for line, row in table[start:]:
+        cell, label = row[name_column], _label(row[label_column])
+        matches, at = index.find(cell), f"{where}, line {line}"
+        if len(matches) > 1:
+            example = printable(names[min(matches)])
+            raise ValueError(
+                f"{at}: {cell!r} fits {len(matches)} files. Give a path, as {example}."
+            )
+        if not matches:
+            unmatched.append(cell)
+        elif label.lower() in _MISSING:
+            unlabelled.append(cell)
+        else:
+            split = "train" if split_column is None else row[split_column].lower()
+            if split not in _SPLITS:
+                raise ValueError(f"{at}: the split must be train or test, not {split!r}.")
+            if found.setdefault(min(matches), entry := (label, _SPLITS[split])) != entry:
+                raise ValueError(f"{at}: {cell!r} appears again, with another label or split.")
+    for cells, trouble in ((unmatched, "name no readable file"), (unlabelled, "have no label")):
+        if cells:
+            message = f"{len(cells)} row(s) of {where} {trouble} and were left out: {cells[:5]}."
+            warnings.warn(message, DataWarning, stacklevel=2)
+    rows = sorted(found)
+    labels = [found[row][0] for row in rows]
+    _check_spelling(where, labels)
+    return Labels(rows, labels, None if split_column is None else [found[r][1] for r in rows])
+
+
+def _parse(path: Path, names: _Names) -> tuple[list[tuple[int, list[str]]], int]:
+    """Numbered rows and the names' column, under the separator that finds most files."""
+    where = printable(path)
+    with open_text(path, newline="") as file:
+        try:
+            text = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
+        except UnicodeError as error:
+            raise ValueError(f"{where} is damaged ({error}). Save it again as CSV.") from error
+    if text is None or len(text) > MAX_BYTES:
+        raise ValueError(f"{where} is larger than the limit of {MAX_BYTES:,} bytes.")
+    if "\0" in text:
+        raise ValueError(f"{where} is not a text table. Save it as CSV (UTF-8).")
+    best: tuple[int, list, int] = 0, [], 0
+    for separator in ",;\t| ":
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
+        )
+        try:
+            table = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        except csv.Error:
+            continue
+        table = [(line, row) for line, row in table if any(row)]
+        width = max((len(row) for _, row in table), default=0)
+        if not 2 <= width <= 1000:
+            continue
+        table = [(line, row + [""] * (width - len(row))) for line, row in table]
+        for column in range(width):
+            cells = {row[column] for _, row in table if sum(map(bool, row)) > 1}
+            score = sum(bool(names.find(cell)) for cell in cells)
+            if score > best[0]:
+                best = score, table, column
+    if not best[0]:
+        raise ValueError(
+            f"No row of {where} holds a file's name and a label. "
+            f"Write rows such as: {printable(next(iter(names.exact)))},my label"
+        )
+    return best[1:]
+
+
+def _header(above: list[tuple[int, list[str]]], column: str | None) -> tuple[list[str], int]:
+    """The titles, if any, and where the data start. A heading may stand above the titles."""
+    known = {*_LABEL_TITLES, "split"} if column is None else {column.lower()}
+    rows = [[cell.lower() for cell in row] for _, row in above]
+    titled = [n for n, row in enumerate(rows) if known & set(row)]
+    titled = titled or [n for n, row in enumerate(rows) if sum(map(bool, row)) > 1]
+    return (rows[titled[0]], titled[0] + 1) if titled else ([], len(rows))
+
+
+def _label_column(
+    where: str, table: list, titles: list[str], name_column: int, column: str | None
+) -> int:
+    others = [
+        n
+        for n in range(len(table[0][1]))
+        if n != name_column and titles[n : n + 1] != ["split"] and any(row[n] for _, row in table)
+    ]
+    wanted = _LABEL_TITLES if column is None else (column.lower(),)
+    for title in wanted:
+        if titles.count(title) == 1 and titles.index(title) != name_column:
+            chosen = titles.index(title)
+            break
+    else:
+        if column is not None or len(others) != 1:
+            raise ValueError(
+                f"Cannot tell which column of {where} holds the labels; its titles are {titles}. "
+                f'Title one column "{column or "label"}".'
+            )
+        chosen = others[0]
+    for line, row in table:
+        if titles and any(row[max(n for n, title in enumerate(titles) if title) + 1 :]):
+            raise ValueError(
+                f"{where}, line {line}: there are more cells than titles. "
+                "Put quotes around a label that holds the separator."
+            )
+        if "\n" in row[chosen].replace("\r", "\n") and row[chosen].count("\n") > 1:
+            raise ValueError(f"{where}, line {line}: a quote above this line is never closed.")
+    return chosen
+
+
+def _label(cell: str) -> str:
+    """Spreadsheets and pandas write a whole number as 3 or as 3.0."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFC", cell))
+
+
+def _check_spelling(where: str, labels: list[str]) -> None:
+    """Warn, since "a" and "A" may be two classes or one."""
+    seen: dict[str, str] = {}
+    for label in sorted(set(labels)):
+        if (other := seen.setdefault(label.casefold(), label)) != label:
+            message = f"{where} has the labels {other!r} and {label!r}. They count as two classes."
+            warnings.warn(message, DataWarning, stacklevel=3)
+
+
+def _plain(path: str) -> str:
+    return unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./")

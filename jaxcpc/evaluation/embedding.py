@@ -1,0 +1,148 @@
+"""One feature vector for each file or example."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxcpc.data.batches import Batch, empty_batch, fill, prefetch
+from jaxcpc.data.source import Damaged, Source, describe_damage, printable
+from jaxcpc.models.cpc import CPC
+from jaxcpc.training.inputs import open_data
+from jaxcpc.training.progress import progress_bar
+from jaxcpc.training.run import new_figure
+
+LONGEST = 1024
+"""Latents in one piece. A longer example is cut into equal pieces, whose features are averaged."""
+
+
+class Embeddings(NamedTuple):
+    """The result of `embed`."""
+
+    features: np.ndarray
+    """One float32 row for each name."""
+    names: list[str]
+    """Paths relative to the folder, sorted; or for arrays, row numbers."""
+    damaged: dict[str, str]
+    """The files that have no row, and why."""
+
+    def plot(self, labels: Sequence[Any] | np.ndarray | None = None) -> Any:
+        """A Matplotlib figure of the first two principal components, coloured by label."""
+        if labels is not None and len(labels) != len(self.features):
+            raise ValueError(f"There are {len(labels)} labels for {len(self.features)} rows.")
+        figure = new_figure(6.4, 5)
+        axes = figure.subplots()
+        shown = np.random.default_rng(0).permutation(len(self.features))[:5000]
+        centred = self.features[shown] - self.features[shown].mean(0)
+        left, scales, _ = np.linalg.svd(centred, full_matrices=False)
+        points = np.pad(left * scales, ((0, 0), (0, 1)))[:, :2]
+        kinds = np.zeros(len(shown)) if labels is None else np.asarray(labels)[shown]
+        classes = np.unique(kinds)
+        dots = [
+            axes.scatter(*points[kinds == kind].T, s=9, marker="o^s"[n // 10 % 3], linewidths=0)
+            for n, kind in enumerate(classes)
+        ]
+        axes.set(xlabel="first principal component", ylabel="second principal component")
+        if labels is not None and len(classes) <= 20:
+            legend = figure.legend(
+                dots, ["x"] * len(dots), loc="outside right upper", markerscale=2
+            )
+            for text, kind in zip(legend.get_texts(), classes, strict=True):
+                text.set(text=printable(kind), parse_math=False)
+        return figure
+
+
+class _Piece(NamedTuple):
+    example: int
+    start: int
+    length: int
+
+
+def embed(model: CPC, data: Any, *, progress: bool | None = None) -> Embeddings:
+    """The model's `features` of each file or example, whatever else is embedded with it.
+
+    `data` is as for `train`. A file that cannot be read gets a warning and no row.
+
+    >>> from jaxcpc import SequenceCPC
+    >>> model = SequenceCPC(3, rngs=nnx.Rngs(0))
+    >>> embed(model, [np.ones((20, 3)), np.ones((31, 3))]).features.shape
+    (2, 256)
+    """
+    source = open_data(model, data)
+    frozen = nnx.clone(model)
+    frozen.eval()
+    graph, state = nnx.split(frozen)
+    stride = getattr(model.encoder, "stride", None) if source.timed else None
+    plan = list(_plan(source, stride))
+
+    def read(task: tuple[int, int, list[_Piece]]) -> Batch:
+        rows, window, pieces = task
+        batch = empty_batch(source, rows, window)
+        for row, piece in enumerate(pieces):
+            try:
+                fill(batch, row, source.read(*piece), source.timed)
+            except Damaged as error:
+                source.note_damage(piece.example, error)
+        # An example shorter than one latent is completed with zeros.
+        return batch._replace(lengths=np.maximum(batch.lengths, stride or 1))
+
+    totals = np.bincount(source.owners, source.sizes)
+    features = None
+    with (
+        contextlib.closing(prefetch(read, plan)) as batches,
+        progress_bar(progress, len(plan)) as update,
+    ):
+        for done, ((*_, pieces), batch) in enumerate(zip(plan, batches, strict=True), start=1):
+            rows = np.asarray(_features(graph, state, batch.inputs, batch.lengths))
+            if features is None:
+                features = np.zeros((len(source.names), rows.shape[1]), np.float32)
+            for piece, row in zip(pieces, rows, strict=False):
+                owner = source.owners[piece.example]
+                features[owner] += row * np.float32(piece.length / totals[owner])
+            update(done, "embedding" if done == 1 else None)
+    assert features is not None
+    return _without_damaged(source, features)
+
+
+def _without_damaged(source: Source, features: np.ndarray) -> Embeddings:
+    kept = [row for row, name in enumerate(source.names) if name not in source.damaged]
+    if not kept:
+        raise ValueError(describe_damage(source.damaged))
+    source.warn_of_damage()
+    result = Embeddings(features[kept], [source.names[row] for row in kept], source.damaged)
+    if not (finite := np.isfinite(result.features).all(1)).all():
+        raise FloatingPointError(
+            f"The features of {printable(result.names[finite.argmin()])} are NaN or infinite. "
+            "Check the model's weights and the scale of the data."
+        )
+    return result
+
+
+def _plan(source: Source, stride: int | None) -> Iterator[tuple[int, int, list[_Piece]]]:
+    """Batches of pieces. A piece's padded length and batch size depend on that piece alone."""
+    buckets = collections.defaultdict(list)
+    for example, size in enumerate(source.sizes.tolist()):
+        count = -(-size // (LONGEST * (stride or 256)))
+        for index in range(count):
+            start, end = size * index // count, size * (index + 1) // count
+            window = end - start
+            if stride:
+                # Powers of two keep the number of compiled programs small.
+                window = stride << (-(-window // stride) - 1).bit_length()
+                window = max(window, stride * (1 if source.dtype.kind == "i" else 32))
+            buckets[window].append(_Piece(example, start, end - start))
+    for window, pieces in sorted(buckets.items()):
+        values = window * int(np.prod(source.frame))
+        rows = min(max(2**17 // values, 1), 128)
+        for first in range(0, len(pieces), rows):
+            yield rows, window, pieces[first : first + rows]
+
+
+@jax.jit
+def _features(graph: Any, state: Any, inputs: Array, lengths: Array) -> Array:
+    return nnx.merge(graph, state).features(inputs, lengths)

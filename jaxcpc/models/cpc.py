@@ -1,0 +1,162 @@
+"""CPC is an encoder, a context network and a predictor. This file joins them for any sequence."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Pairs(NamedTuple):
+    """A batch's predictions, and which latent of its own example each must pick."""
+
+    queries: Array
+    """(batch, predictions, features)"""
+    keys: Array
+    """(batch, latents, features)"""
+    key_mask: Array
+    """(batch, latents): False for padding."""
+    positives: np.ndarray
+    """(predictions,): an index into the latents, or -1 past their end."""
+    ahead: np.ndarray
+    """(predictions,): how many steps ahead the positive lies."""
+
+
+class Recipe(NamedTuple):
+    """The training settings that suit a model, used where none are given."""
+
+    steps: int = 1000
+    batch_size: int = 16
+    learning_rate: float = 2e-3
+    window: int | None = None
+    """The most time steps of an example in a batch. Default: those of 64 latents."""
+
+
+class CPC(nnx.Module):
+    """Contrastive Predictive Coding (van den Oord, Li and Vinyals 2018) from three NNX modules.
+
+    Args:
+        encoder: Maps a batch to latents (batch, time, D). A `stride` attribute promises that
+            latent t sees only the first (t + 1) × stride inputs, which lets `embed` pad.
+        context: Maps latents to contexts (batch, time, C). Context t must not see a later latent.
+        predictor: Maps contexts to predictions (batch, time, steps, D) of the next latents. If
+            it has a `skip` attribute, its first prediction is for `skip + 1` steps ahead.
+
+    >>> from jaxcpc import GRU, Predictor
+    >>> rngs = nnx.Rngs(0)
+    >>> model = CPC(
+    ...     nnx.Linear(3, 8, rngs=rngs), GRU(8, 16, rngs=rngs), Predictor(16, 8, steps=4, rngs=rngs)
+    ... )
+    >>> latents, contexts = model.encode(np.ones((2, 10, 3)))
+    >>> latents.shape, contexts.shape
+    ((2, 10, 8), (2, 10, 16))
+    """
+
+    kind: ClassVar[str] = "sequence"
+    """Which reader makes its batches."""
+
+    def __init__(self, encoder: Any, context: Any, predictor: Any) -> None:
+        self.encoder, self.context, self.predictor = encoder, context, predictor
+
+    def encode(self, batch: ArrayLike) -> tuple[Array, Array]:
+        """The latents and the contexts of a batch."""
+        latents = self.encoder(jnp.asarray(batch))
+        if latents.ndim != 3:
+            raise ValueError(
+                f"The encoder must return (batch, time, features), but returned {latents.shape}."
+            )
+        contexts = self.context(latents)
+        if contexts.shape[:-1] != latents.shape[:-1]:
+            raise ValueError(
+                f"The context network must return one context for each latent, but turned "
+                f"{latents.shape} into {contexts.shape}."
+            )
+        return latents, contexts
+
+    def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
+        """One vector an example: its contexts' mean and standard deviation, without padding."""
+        latents, contexts = self.encode(batch)
+        mask = self.latent_mask(batch, latents.shape[1], lengths)
+        mean = masked_mean(contexts, mask)
+        variance = masked_mean((contexts - mean[:, None]) ** 2, mask)
+        return jnp.concatenate([mean, jnp.sqrt(variance + 1e-12)], axis=-1)
+
+    def latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
+        """Which of `time` latents saw no padding, given each example's real length."""
+        shape = np.shape(batch)
+        if lengths is None:
+            return jnp.ones((shape[0], time), bool)
+        lengths = jnp.asarray(lengths)
+        if lengths.shape != shape[:1]:
+            raise ValueError(f"lengths must have shape {shape[:1]}, not {lengths.shape}.")
+        if hasattr(self.encoder, "stride"):
+            counts = lengths // self.encoder.stride
+        else:
+            # Counting back from the end is safe however the encoder pads.
+            counts = time + (lengths - shape[1]) // self.latent_stride(batch)
+        return jnp.arange(time)[None, :] < counts[:, None]
+
+    def latent_stride(self, batch: Any) -> int:
+        """The encoder's inputs for each latent, from its output shapes if it does not say."""
+        if hasattr(self.encoder, "stride"):
+            return self.encoder.stride
+        shape, dtype = np.shape(batch), jax.dtypes.canonicalize_dtype(batch.dtype)
+
+        def time(size: int) -> int:
+            inputs = jax.ShapeDtypeStruct((1, size, *shape[2:]), dtype)
+            return nnx.eval_shape(lambda encoder, x: encoder(x), self.encoder, inputs).shape[1]
+
+        latents, more = time(shape[1]), 2**14 * 315
+        try:
+            return max(round(more / (time(shape[1] + more) - latents)), 1)
+        except (TypeError, ValueError, ZeroDivisionError):  # It takes one length only.
+            return max(shape[1] // latents, 1)
+
+    def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
+        """The prediction task. `keys`, one an example, are for models that augment their input."""
+        latents, contexts = self.encode(batch)
+        predictions = self.predictor(contexts)
+        examples, time, features = latents.shape
+        if predictions.ndim != 4 or predictions.shape[::3] != (examples, features):
+            raise ValueError(
+                f"The predictor must return (batch, time, steps, {features}) for latents of "
+                f"shape {latents.shape}, but returned {predictions.shape}."
+            )
+        skip = getattr(self.predictor, "skip", 0)
+        if time < skip + 2:
+            raise ValueError(
+                f"An example gives {time} latent(s), and predicting needs at least {skip + 2}. "
+                "Use longer examples, or an encoder with a smaller stride."
+            )
+        starts, ahead = np.indices(predictions.shape[1:3]).reshape(2, -1)
+        ahead = ahead + skip + 1
+        return Pairs(
+            queries=predictions.reshape(examples, -1, features),
+            keys=latents,
+            key_mask=self.latent_mask(batch, time, lengths),
+            positives=np.where(starts + ahead < time, starts + ahead, -1),
+            ahead=ahead,
+        )
+
+    def recipe(self) -> Recipe:
+        """What `train` uses where it is given no setting."""
+        return Recipe()
+
+    def arguments(self) -> dict[str, Any] | None:
+        """The constructor's arguments as JSON values, or None if only the user can rebuild it."""
+        return None
+
+
+def masked_mean(values: Array, mask: Array) -> Array:
+    """The mean of (…, time, features) over the times where `mask` is true, or 0 if it never is."""
+    total = jnp.where(mask[..., None], values, 0).sum(-2, dtype=jnp.float32)
+    return total / jnp.maximum(mask.sum(-1, keepdims=True), 1)
+
+
+def choose_preset(presets: dict[str, Any], name: str, kind: str) -> Any:
+    if name not in presets:
+        raise ValueError(f"There is no {kind} preset {name!r}. Choose from {', '.join(presets)}.")
+    return presets[name]

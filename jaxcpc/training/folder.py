@@ -1,0 +1,197 @@
+"""A run's folder: what was trained (run.json), how it went (log.csv), and its checkpoints."""
+
+import contextlib
+import csv
+import io
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from jaxcpc.data.source import printable
+from jaxcpc.models.audio import AudioCPC
+from jaxcpc.models.cpc import CPC
+from jaxcpc.models.image import ImageCPC
+from jaxcpc.models.sequence import SequenceCPC
+from jaxcpc.models.text import TextCPC
+from jaxcpc.training import checkpoints
+from jaxcpc.training.devices import is_first_host, on_any_host
+
+FORMAT, VERSION = "jaxcpc run", 1
+_MODELS: dict[str, Any] = {m.__name__: m for m in (AudioCPC, ImageCPC, SequenceCPC, TextCPC)}
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.checkpoints, self.name = self.path / "checkpoints", printable(path)
+
+    def record(self) -> dict[str, Any]:
+        file = self.path / "run.json"
+        if not file.is_file():
+            raise FileNotFoundError(f"{self.name} is not a jaxcpc run: it has no run.json.")
+        try:
+            record = json.loads(file.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.name}/run.json is damaged: {error}.") from error
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise ValueError(f"{self.name}/run.json was not written by jaxcpc.")
+        if record.get("version") != VERSION:
+            raise ValueError(
+                f"{self.name} has format version {record.get('version')!r}, and this jaxcpc "
+                f"reads version {VERSION}. Upgrade jaxcpc."
+            )
+        if not all(isinstance(record.get(part), dict) for part in ("model", "settings")):
+            raise ValueError(f"{self.name}/run.json is damaged: it lacks its model or settings.")
+        return record
+
+    @contextlib.contextmanager
+    def claimed(self, model: CPC, settings: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder for this run, which must be new to it or the one that it holds."""
+        record = {"format": FORMAT, "version": VERSION, "settings": settings}
+        record = json.loads(json.dumps(record | {"model": describe(model)}))
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            resuming = (self.path / "run.json").exists()
+            if resuming:
+                self._check_same(self.record(), record)
+            elif any(not path.name.startswith(".") for path in self.path.iterdir()):
+                raise FileExistsError(f"{self.name} holds other files. Train in a new folder.")
+            on_any_host(False)  # Every host has looked before the first one writes.
+            if not resuming:
+                self._write("run.json", json.dumps(record, indent=1))
+            checkpoints.clear_unfinished(self.checkpoints)
+            on_any_host(False)
+            yield
+
+    def write_log(self, rows: list[dict[str, Any]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        self._write("log.csv", text.getvalue())
+
+    def read_log(self, last_step: int) -> list[dict[str, Any]]:
+        """The rows up to a step. Later ones were logged after the last checkpoint."""
+        file = self.path / "log.csv"
+        if not file.exists():
+            return []
+        types: dict[str, Any] = {"step": int, "split": str}
+        try:
+            table = csv.DictReader(io.StringIO(file.read_text("utf-8-sig")))
+            rows = [{n: types.get(n, float)(cell) for n, cell in row.items()} for row in table]
+            return [row for row in rows if row["step"] <= last_step]
+        except (ValueError, TypeError, KeyError, csv.Error) as error:
+            raise ValueError(f"{self.name}/log.csv is damaged. Move it away to go on.") from error
+
+    def _write(self, name: str, text: str) -> None:
+        if is_first_host():
+            with atomic(self.path / name) as file:
+                file.write(text.encode())
+
+    def _check_same(self, stored: dict[str, Any], given: dict[str, Any]) -> None:
+        changes = _changes(stored["settings"], given["settings"])
+        changes += _changes(stored["model"], given["model"])
+        if changes:
+            raise ValueError(
+                f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
+                "Resume it with its own settings, or train in a new folder."
+            )
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock when its process ends, however it ends."""
+        with open(self.path / ".lock", "a") as file:
+            if is_first_host() and sys.platform != "win32":
+                import fcntl
+
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise FileExistsError(f"Another process is training in {self.name}.") from None
+                except OSError:
+                    pass  # Some network file systems have no locks.
+            yield
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Any]:
+    """A binary file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(
+            error.errno, f"Could not write {printable(path)}: {error.strerror}"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def describe(model: CPC) -> dict[str, Any]:
+    parts = [type(part).__name__ for part in (model.encoder, model.context, model.predictor)]
+    names = {"class": type(model).__name__, "parts": parts}
+    return names | {"arguments": model.arguments(), "weights": checkpoints.shapes(model)}
+
+
+def _changes(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    changes = []
+    for name in {**stored, **given}:
+        old, new = stored.get(name), given.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += _changes(old, new)[:3]
+        elif old != new:
+            brief = len(f"{old}{new}") < 120
+            changes.append(f"{name} was {old!r} and is now {new!r}" if brief else f"{name} differ")
+    return changes
+
+
+def untrained(folder: RunFolder) -> CPC:
+    """The run's model with fresh weights."""
+    stored = folder.record()["model"]
+    if str(stored.get("class")) not in _MODELS:
+        raise _only_the_user_can_build(folder)
+    try:
+        model = _MODELS[stored["class"]](**stored["arguments"], rngs=nnx.Rngs(0))
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"{folder.name}/run.json is damaged: {error}.") from error
+    built = describe(model)
+    if any(built[part] != stored.get(part) for part in ("parts", "weights")):
+        raise _only_the_user_can_build(folder)
+    return model
+
+
+def _only_the_user_can_build(folder: RunFolder) -> ValueError:
+    return ValueError(
+        f"{folder.name} holds a model with parts of your own, and a run stores no code. "
+        "Build that model again and call jaxcpc.load(path, model)."
+    )
+
+
+def load(path: str | os.PathLike, model: CPC | None = None) -> CPC:
+    """The model of a run's newest checkpoint, as an NNX module. No code is loaded.
+
+    A model with parts of your own must be built again and passed as `model`, which is filled in.
+    """
+    folder = RunFolder(path)
+    stored = folder.record()["model"]
+    if not checkpoints.saved_steps(folder.checkpoints):
+        raise ValueError(f"{folder.name} has no checkpoint yet. Train it again to go on.")
+    if model is None:
+        model = untrained(folder)
+    else:
+        words = (stored.get("arguments") or {}).get("words")
+        if isinstance(model, TextCPC) and model.words is None and words:
+            model.set_words(words)
+        if changes := _changes(stored, describe(model)):
+            raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
+    checkpoints.restore_model(folder.checkpoints, model)
+    return model
