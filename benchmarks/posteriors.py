@@ -28,7 +28,8 @@ class Posterior(NamedTuple):
     reference: Tree | None = None
 
 
-def _normal(x: Any, mean: Any, sd: Any) -> jax.Array:
+def normal(x: Any, mean: Any, sd: Any) -> jax.Array:
+    """The summed log-density of independent normal values."""
     return jnp.sum(stats.norm.logpdf(x, mean, sd))
 
 
@@ -38,8 +39,8 @@ def _student(x: Any, degrees: float, mean: float, scale: float) -> jax.Array:
 
 def _eight_schools(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
-        prior = _normal(p["z"], 0, 1) + _normal(p["mu"], 0, 5) + _student(p["tau"], 1, 0, 5)
-        return prior + _normal(d["y"], p["mu"] + p["tau"] * p["z"], d["sigma"])
+        prior = normal(p["z"], 0, 1) + normal(p["mu"], 0, 5) + _student(p["tau"], 1, 0, 5)
+        return prior + normal(d["y"], p["mu"] + p["tau"] * p["z"], d["sigma"])
 
     def report(p: Tree) -> Tree:
         theta = p["mu"][..., None] + p["tau"][..., None] * p["z"]
@@ -52,9 +53,9 @@ def _eight_schools(raw: Tree) -> Posterior:
 
 def _autoregression(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
-        prior = _normal(p["alpha"], 0, 10) + _normal(p["beta"], 0, 10)
+        prior = normal(p["alpha"], 0, 10) + normal(p["beta"], 0, 10)
         prior += _student(p["sigma"], 1, 0, 2.5)
-        return prior + _normal(d["y"], p["alpha"] + d["x"] @ p["beta"], p["sigma"])
+        return prior + normal(d["y"], p["alpha"] + d["x"] @ p["beta"], p["sigma"])
 
     order, y = int(raw["K"]), raw["y"]
     lags = np.stack([y[order - k : -k] for k in range(1, order + 1)], 1)
@@ -64,9 +65,9 @@ def _autoregression(raw: Tree) -> Posterior:
 
 def _diamonds(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
-        prior = _normal(p["b"], 0, 1) + _student(p["Intercept"], 3, 8, 10)
+        prior = normal(p["b"], 0, 1) + _student(p["Intercept"], 3, 8, 10)
         prior += _student(p["sigma"], 3, 0, 10)
-        return prior + _normal(d["y"], p["Intercept"] + d["x"] @ p["b"], p["sigma"])
+        return prior + normal(d["y"], p["Intercept"] + d["x"] @ p["b"], p["sigma"])
 
     x = raw["X"][:, 1:] - raw["X"][:, 1:].mean(0)
     init = {"b": np.zeros(x.shape[1]), "Intercept": 0.0, "sigma": 1.0}
@@ -75,7 +76,7 @@ def _diamonds(raw: Tree) -> Posterior:
 
 def _kid_scores(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
-        return _student(p["sigma"], 1, 0, 2.5) + _normal(d["y"], d["x"] @ p["beta"], p["sigma"])
+        return _student(p["sigma"], 1, 0, 2.5) + normal(d["y"], d["x"] @ p["beta"], p["sigma"])
 
     school, iq = raw["mom_hs"], raw["mom_iq"]
     data = {"x": np.stack([np.ones_like(iq), school, iq, school * iq], 1), "y": raw["kid_score"]}
@@ -84,7 +85,7 @@ def _kid_scores(raw: Tree) -> Posterior:
 
 def _earnings(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
-        return _normal(d["y"], d["x"] @ p["beta"], p["sigma"])
+        return normal(d["y"], d["x"] @ p["beta"], p["sigma"])
 
     data = {"x": np.stack([np.ones_like(raw["height"]), raw["height"]], 1), "y": raw["earn"]}
     return Posterior(logdensity, {"beta": np.zeros(2), "sigma": 1.0}, {"sigma": jb.positive}, data)
@@ -93,7 +94,7 @@ def _earnings(raw: Tree) -> Posterior:
 def _mixture(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
         weights = jnp.log(p["theta"]), jnp.log1p(-p["theta"])
-        prior = _normal(p["mu"], 0, 2) + _normal(p["sigma"], 0, 2) + 4 * sum(weights)
+        prior = normal(p["mu"], 0, 2) + normal(p["sigma"], 0, 2) + 4 * sum(weights)
         parts = [weights[k] + stats.norm.logpdf(d["y"], p["mu"][k], p["sigma"][k]) for k in (0, 1)]
         return prior + jnp.logaddexp(*parts).sum()
 
@@ -115,7 +116,7 @@ def _garch(raw: Tree) -> Posterior:
 
         variances = jax.lax.scan(step, first, d["y"])[1]
         # beta1 is a share of its upper bound, so the bound is its Jacobian.
-        return jnp.log1p(-p["alpha1"]) + _normal(d["y"], p["mu"], jnp.sqrt(variances))
+        return jnp.log1p(-p["alpha1"]) + normal(d["y"], p["mu"], jnp.sqrt(variances))
 
     init = {"mu": 0.0, "alpha0": 1.0, "alpha1": 0.5, "share": 0.5}
     supports = {"alpha0": jb.positive, "alpha1": jb.unit_interval, "share": jb.unit_interval}
@@ -125,7 +126,7 @@ def _garch(raw: Tree) -> Posterior:
 def _gp_regression(raw: Tree) -> Posterior:
     def logdensity(p: Tree, d: Tree) -> jax.Array:
         prior = 24 * jnp.log(p["rho"]) - 4 * p["rho"]
-        prior += _normal(p["alpha"], 0, 2) + _normal(p["sigma"], 0, 1)
+        prior += normal(p["alpha"], 0, 2) + normal(p["sigma"], 0, 1)
         distances = (d["x"][:, None] - d["x"][None, :]) / p["rho"]
         cov = p["alpha"] ** 2 * jnp.exp(-(distances**2) / 2) + p["sigma"] * jnp.eye(len(d["x"]))
         return prior + stats.multivariate_normal.logpdf(d["y"], jnp.zeros_like(d["y"]), cov)

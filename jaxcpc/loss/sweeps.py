@@ -39,7 +39,7 @@ def sweep_all(
         own = jnp.arange(len(queries)), rows.positives
         positive = products[own]
         if rule.mask is None and rule.groups is None:
-            # Written in place, which saves a pass; depending on `positive` orders it after the read.
+            # In place, which saves a pass. Using `positive` orders the write after the read.
             products = products.at[own].set(jnp.minimum(positive, _LEFT_OUT), unique_indices=True)
         else:
             products = jnp.where(is_negative(rule, rows, len(keys)), products, _LEFT_OUT)

@@ -1,0 +1,167 @@
+"""The fused InfoNCE loss with gradients, against dense Optax, PyTorch and its own three products.
+
+The floor is 6 Q N D operations at the best rate that a large square product reaches here, in XLA
+or in PyTorch. Contenders take turns, and each keeps its best round.
+"""
+
+import argparse
+import importlib.util
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy.special import softmax
+
+from benchmarks.suite.tables import table
+from jaxcpc.loss import info_nce
+
+SMALL = [(64, 64), (256, 128), (1024, 128)]
+LARGE = [(n, d) for n in (4096, 16384, 32768) for d in (64, 128, 512)]
+_TEMPERATURE = 0.1
+
+
+def _dense(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    scores = jnp.dot(queries / _TEMPERATURE, keys.T, preferred_element_type=jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(keys))).mean()
+
+
+def _compiled(loss: Callable, *arrays: jax.Array) -> tuple[Callable[[], Any], float]:
+    """A call that waits for the loss and its gradients, and its temporary MB."""
+    program = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile()
+    megabytes = program.memory_analysis().temp_size_in_bytes / 2**20
+    return lambda: jax.block_until_ready(program(*arrays)), megabytes
+
+
+def _torch_tensors(*arrays: jax.Array) -> list[Any] | None:
+    """The arrays in PyTorch, or None when it cannot run on the device that JAX uses."""
+    if not importlib.util.find_spec("torch"):
+        return None
+    import torch
+
+    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
+    if device is None or (device == "cuda" and not torch.cuda.is_available()):
+        return None
+    dtype = getattr(torch, arrays[0].dtype.name)
+    return [torch.tensor(np.asarray(a, np.float32), device=device, dtype=dtype) for a in arrays]
+
+
+def _torch_loss(queries: Any, keys: Any) -> Callable[[], Any]:
+    import torch
+
+    inputs = queries.requires_grad_(), keys.requires_grad_()
+    labels = torch.arange(len(keys), device=keys.device)
+
+    def call() -> Any:
+        loss = torch.nn.functional.cross_entropy(queries / _TEMPERATURE @ keys.T, labels)
+        gradients = torch.autograd.grad(loss, inputs)
+        return loss.item(), gradients
+
+    return call
+
+
+def race(calls: dict[str, Callable[[], Any]], patience: float) -> tuple[dict[str, float], dict]:
+    """Each call's best time over rounds that fill `patience` seconds, and its result."""
+    best, results, began = dict.fromkeys(calls, np.inf), {}, time.perf_counter()
+    while not results or time.perf_counter() - began < patience:
+        for name, call in calls.items():
+            # Short calls run in a burst, so that another library's idle threads settle.
+            turn_ends = time.perf_counter() + patience / 30
+            while (start := time.perf_counter()) < turn_ends or name not in results:
+                results[name] = call()
+                best[name] = min(best[name], time.perf_counter() - start)
+    return best, results
+
+
+def best_rate(dtype: str) -> float:
+    """Operations a second of a large square product."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix, product = jnp.ones((size, size), dtype), jax.jit(jnp.dot)
+    calls = {"xla": lambda: product(matrix, matrix).block_until_ready()}
+    if tensors := _torch_tensors(matrix):
+        calls["torch"] = lambda: (tensors[0] @ tensors[0])[0, 0].item()
+    return 2 * size**3 / min(race(calls, 2)[0].values())
+
+
+def _check(results: dict[str, Any], queries: jax.Array, keys: jax.Array) -> None:
+    """Hold ours to float64 on some queries, and to the dense loss on everything."""
+    tolerance = 1e-3 if queries.dtype == jnp.float32 else 3e-2
+    loss, gradients = results["ours"]
+    rows, everyone = np.asarray(queries[:32], float), np.asarray(keys, float)
+    pull = softmax(rows @ everyone.T / _TEMPERATURE, axis=1) @ everyone - everyone[:32]
+    pairs = [(gradients[0][:32], pull / _TEMPERATURE / len(keys))]
+    if "dense" in results:
+        pairs += zip(*map(jax.tree.leaves, (results["ours"], results["dense"])), strict=True)
+    if "torch" in results:
+        pairs.append((loss, results["torch"][0]))
+    for found, wanted in pairs:
+        found, wanted = np.asarray(found, float), np.asarray(wanted, float)
+        if not np.abs(found - wanted).max() <= tolerance * np.abs(wanted).max():
+            sys.exit(f"The fused loss is wrong at {queries.shape}, so its time does not count.")
+
+
+def measure(size: int, features: int, given: argparse.Namespace, rate: float) -> list[Any]:
+    """One row of the table."""
+    rows = np.random.default_rng(0).normal(size=(2, size, features)) / features**0.5
+    queries, keys = (jnp.asarray(side, given.dtype) for side in rows)
+
+    def fused(queries: jax.Array, keys: jax.Array) -> jax.Array:
+        return info_nce(queries, keys, None, _TEMPERATURE, implementation=given.implementation)
+
+    ours, memory = _compiled(fused, queries, keys)
+    dense, dense_memory = _compiled(_dense, queries, keys)
+    calls = {"ours": ours}
+    if dense_memory <= given.most_gb * 2**10:
+        calls["dense"] = dense
+        if tensors := _torch_tensors(queries, keys):
+            calls["torch"] = _torch_loss(*tensors)
+    best, results = race(calls, given.patience if size >= 4096 else given.patience / 5)
+    _check(results, queries, keys)
+    gains = [best[name] / best["ours"] if name in best else None for name in ("dense", "torch")]
+    floor = 6 * size**2 * features / rate
+    return [size, features, best["ours"] * 1e3, *gains, best["ours"] / floor, memory, dense_memory]
+
+
+def _size(text: str) -> tuple[int, int]:
+    size, features = map(int, text.split("x"))
+    return size, features
+
+
+def main() -> None:
+    """Print the table."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", help="not used: the data are simulated")
+    add("--quick", action="store_true", help="the small sizes, and two large ones")
+    add("--sizes", nargs="+", type=_size, metavar="NxD", help="such as 65536x512")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--implementation", choices=["xla", "pallas"], default="xla")
+    add("--most-gb", type=float, default=4, help="skip the dense peers when they need more")
+    add("--patience", type=float, default=4, help="seconds of rounds at each size")
+    given = parser.parse_args()
+    if _torch_tensors(jnp.zeros(1)) is None:
+        print("Skipping PyTorch, which is missing or cannot use this device.\n")
+    if given.dtype == "float32":  # Ours does not round products to TF32, so the peers must not.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    rate = best_rate(given.dtype)
+    sizes = given.sizes or SMALL + (LARGE[:2] if given.quick else LARGE)
+    rows = [measure(size, features, given, rate) for size, features in sizes]
+    header = ["Q = N", "D", "ours ms", "× dense Optax", "× PyTorch", "ours ÷ floor"]
+    print(table([*header, "ours MB", "dense MB"], rows))
+    print(
+        f"{given.dtype} on {jax.devices()[0].device_kind}; the floor is at {rate / 1e9:,.0f} GFLOP/s."
+    )
+    for column in 3, 4:
+        if gains := [row[column] for row in rows if row[0] >= 4096 and row[column]]:
+            print(
+                f"Geometric mean from 4,096 up: {statistics.geometric_mean(gains):.2f} {header[column]}."
+            )
+
+
+if __name__ == "__main__":
+    main()

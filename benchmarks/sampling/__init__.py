@@ -1,0 +1,1 @@
+"""`jaxbayes.sample` against NumPyro, BlackJAX, nutpie and Stan."""
