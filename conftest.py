@@ -6,6 +6,8 @@ import jax
 import pytest
 from jaxtyping import install_import_hook
 
+import tests.shapes  # noqa: F401  (the hook finds it by name)
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 install_import_hook(["jaxbayes", "jaxcpc"], "tests.shapes.check")

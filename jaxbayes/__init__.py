@@ -1,8 +1,54 @@
 """Bayesian estimation in JAX: a pure log-density goes in, estimates and draws come out."""
 
+from jaxbayes.estimation import (
+    Estimate,
+    bayes_factor,
+    compare,
+    evidence,
+    laplace,
+    log_predictive,
+    loo,
+    map_estimate,
+    mle,
+    predict,
+    simulate,
+    variational,
+)
+from jaxbayes.kernels import (
+    Kernel,
+    categorical,
+    cycle,
+    elliptical_slice,
+    exact,
+    from_blackjax,
+    gibbs,
+    hmc,
+    mala,
+    metropolis_hastings,
+    mixture,
+    nuts,
+    random_walk,
+    repeat,
+    slice_sampler,
+    to_blackjax,
+)
 from jaxbayes.loading import load
+from jaxbayes.montecarlo import (
+    check_kernel,
+    check_model,
+    expectation,
+    importance,
+    monte_carlo,
+    rejection,
+    resample,
+    smc,
+)
 from jaxbayes.results.fit import Fit
+from jaxbayes.results.plots import plot_predictive
 from jaxbayes.results.problems import SamplingWarning
+from jaxbayes.run.from_numpyro import from_numpyro
+from jaxbayes.run.placement import shard
+from jaxbayes.run.sampling import extend, sample
 from jaxbayes.target import Model, with_supports
 from jaxbayes.target.supports import (
     correlation_cholesky,
@@ -17,16 +63,57 @@ from jaxbayes.target.supports import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Estimate",
     "Fit",
+    "Kernel",
     "Model",
     "SamplingWarning",
+    "bayes_factor",
+    "categorical",
+    "check_kernel",
+    "check_model",
+    "compare",
     "correlation_cholesky",
+    "cycle",
     "discrete",
+    "elliptical_slice",
+    "evidence",
+    "exact",
+    "expectation",
+    "extend",
+    "from_blackjax",
+    "from_numpyro",
+    "gibbs",
+    "hmc",
+    "importance",
     "interval",
+    "laplace",
     "load",
+    "log_predictive",
+    "loo",
+    "mala",
+    "map_estimate",
+    "metropolis_hastings",
+    "mixture",
+    "mle",
+    "monte_carlo",
+    "nuts",
     "ordered",
+    "plot_predictive",
     "positive",
+    "predict",
+    "random_walk",
+    "rejection",
+    "repeat",
+    "resample",
+    "sample",
+    "shard",
     "simplex",
+    "simulate",
+    "slice_sampler",
+    "smc",
+    "to_blackjax",
     "unit_interval",
+    "variational",
     "with_supports",
 ]

@@ -142,6 +142,15 @@ def kernel_problems(
             f"{share:.0%} of draws reached the maximum tree depth, so the chains explore slowly. "
             "Check that the posterior is proper, reparameterise, or raise nuts(max_depth=...).",
         )
+    if "logdensity" in stats:
+        values = stats["logdensity"]
+        if (gap := np.spacing(np.median(abs(values)))) > 0.2:
+            yield Problem(
+                "precision",
+                f"The log-density is near {np.median(values):.3g}, where {values.dtype} rounds it "
+                f"by {gap:.2g}, so acceptance decisions are noisy and may be biased. Drop constant "
+                'terms, or call jax.config.update("jax_enable_x64", True) first.',
+            )
     if "energy" in stats and stats["energy"].shape[1] >= 100:
         low = (fraction := diagnostics.bfmi(stats["energy"])) < 0.3
         if low.any():

@@ -1,6 +1,7 @@
 """Checks of a log-density at its start, made before any long compilation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ def require_scalar(value: Any, what: str = "logdensity") -> None:
         raise TypeError(f"{what} must return a scalar, but it returned {type(value).__name__}.")
     if shape != ():
         raise ValueError(
-            f"{what} must return a scalar, but it returned shape {shape}. Sum its terms with .sum()."
+            f"{what} must return a scalar, but it returned shape {shape}. Sum its terms."
         )
 
 
@@ -29,8 +30,9 @@ def check_model(model: Model, position: PyTree, data: PyTree) -> tuple[int, ...]
         raise ValueError(
             f"data has no rows: its shapes are {shapes}. Pass at least one observation."
         )
-    require_scalar(jax.eval_shape(model.log_prior, position), "log_prior")
-    shape = jax.eval_shape(model.log_likelihood, position, data).shape
+    # The lambdas keep JAX from answering out of its cache for a function that has since changed.
+    require_scalar(jax.eval_shape(lambda p: model.log_prior(p), position), "log_prior")
+    shape = jax.eval_shape(lambda *args: model.log_likelihood(*args), position, data).shape
     if shape == () and any(np.prod(s) > 1 for s in shapes.values()):
         raise ValueError(
             "log_likelihood returned a scalar, but it must return one value an observation. "
@@ -101,3 +103,23 @@ def check_gradient(gradient: PyTree, position: PyTree) -> None:
                 f'"{name}" is {describe(leaf)}. Start away from points such as sqrt(0) or the norm '
                 "of zeros, and keep NaN out of both branches of every jnp.where."
             )
+
+
+@contextmanager
+def hints() -> Iterator[None]:
+    """Add the likely remedy to an error that tracing the user's density raises."""
+    try:
+        yield
+    except (TypeError, IndexError) as error:
+        if "ndex" in str(error) and "float" in str(error):
+            error.add_note('To index with a parameter, pass supports={"name": jaxbayes.discrete}.')
+        elif "racer" in type(error).__name__ + str(error):
+            error.add_note(
+                "logdensity is compiled, so write it with jax.numpy. Everything in data is traced: "
+                "take sizes from an array's shape, or close over them."
+            )
+        elif "positional argument" in str(error):
+            error.add_note(
+                "It is logdensity(params, data) when data= is given, else logdensity(params)."
+            )
+        raise

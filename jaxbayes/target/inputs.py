@@ -22,12 +22,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def _is_number_list(node: Any) -> bool:
+def is_number_list(node: Any) -> bool:
+    """Whether `node` is a list, perhaps nested, that stands for one array."""
     return (
         isinstance(node, list)
         and bool(node)
         and all(
-            isinstance(item, numbers.Number | np.bool_) or _is_number_list(item) for item in node
+            isinstance(item, numbers.Number | np.bool_) or is_number_list(item) for item in node
         )
     )
 
@@ -37,9 +38,9 @@ def _as_arrays(tree: PyTree, what: str) -> PyTree:
     tree = jax.tree.map(
         lambda x: {c: x[c] for c in x.columns} if hasattr(x, "columns") else x,
         tree,
-        is_leaf=_is_number_list,
+        is_leaf=is_number_list,
     )
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_number_list)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_number_list)
     names = named_leaves(jax.tree.unflatten(structure, range(len(leaves))))
     arrays = []
     for name, leaf in zip(names, leaves, strict=True):

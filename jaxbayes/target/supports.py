@@ -253,7 +253,8 @@ def resolve(position: PyTree, supports: PyTree) -> tuple[Support, ...]:
         if not isinstance(support, Support):
             raise TypeError(
                 f'The support of "{path_name(path)}" is {support!r}. Use one of jaxbayes.positive, '
-                "unit_interval, interval(low, high), simplex, ordered, correlation_cholesky, discrete."
+                "unit_interval, interval(low, high), simplex, ordered, correlation_cholesky "
+                "and discrete."
             )
         prefix = plain_path(path)
         covered = [i for i, keys in enumerate(plain) if keys[: len(prefix)] == prefix]

@@ -55,3 +55,9 @@ def element_names(name: str, shape: Sequence[int]) -> list[str]:
 def describe(value: Array) -> str:
     """A value short enough for an error message."""
     return np.array2string(np.asarray(value), threshold=8, precision=6, separator=", ")
+
+
+def children(tree: PyTree) -> tuple[dict[Any, PyTree], Any]:
+    """The top level of a dict, named tuple or dataclass, by name."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return {plain_path(path)[0] if path else None: child for path, child in pairs}, structure

@@ -1,0 +1,172 @@
+"""What the kernels that move in unconstrained, whitened coordinates have in common.
+
+Their tuning lives in the state, so tuning compiles nothing, and warm-up finds it there however
+deeply the kernel is nested. Only the step size adapts inside a step; the host does the rest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.kernels.metric import Metric, from_inverse_mass
+from jaxbayes.kernels.protocol import as_position
+from jaxbayes.target import Layout, as_target
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.trees import Array, PyTree
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Policy:
+    """How a kernel wants to be tuned."""
+
+    adapt: bool = True
+    target_acceptance: float | None = None
+    """None if the kernel has no step size to tune."""
+    cautious: bool = False
+    """Raise the target where the posterior is far from Gaussian."""
+    max_depth: int | None = None
+    """Set if `length` is a tree depth."""
+    tune_length: bool = False
+    """Set if `length` is a number of leapfrog steps for warm-up to choose."""
+
+
+class Tuning(NamedTuple):
+    """The values that warm-up sets."""
+
+    step_size: Array
+    metric: Metric
+    length: Array
+    policy: Policy
+    target_acceptance: Array = None
+    gain: Array = None
+    """How fast the step size adapts: zero once frozen, and None if it never has."""
+
+    def after(self, acceptance: Array) -> "Tuning":
+        """One Robbins-Monro update of the log step size."""
+        if self.gain is None:
+            return self
+        factor = jnp.exp(self.gain * (acceptance - self.target_acceptance))
+        return self._replace(step_size=self.step_size * factor)
+
+
+class ContinuousState(NamedTuple):
+    """A position, and its flat unconstrained `point` with the density and gradient there."""
+
+    position: PyTree
+    point: Array
+    logdensity: Array
+    """Jacobian included."""
+    gradient: Array | None
+    tuning: Tuning
+    count: Array = None
+    """Steps so far, for a kernel that follows a fixed schedule."""
+
+
+def check_settings(step_size: Any, target_acceptance: float | None = None) -> None:
+    """Refuse settings that are known and cannot work."""
+    known = step_size is not None and not isinstance(step_size, jax.core.Tracer)
+    if known and not (np.ndim(step_size) == 0 and 0 < step_size < np.inf):
+        raise ValueError(f"step_size must be one positive number, but it is {step_size!r}.")
+    if target_acceptance is not None and not 0 < target_acceptance < 1:
+        raise ValueError(f"target_acceptance must be between 0 and 1, not {target_acceptance!r}.")
+
+
+@dataclass(frozen=True)
+class ContinuousKernel:
+    """`init` and `refresh` for a kernel whose state is a `ContinuousState`."""
+
+    step_size: Any
+    inverse_mass: Any
+    policy: Policy
+    length: int = 1
+
+    uses_gradient = True
+
+    def _default_step_size(self, size: int) -> float:
+        return 0.5 * size**-0.25
+
+    def _check(self, position: PyTree, supports: PyTree) -> None:
+        self.first_tuning(Layout.of(position, supports).size, np.float32)
+
+    def first_tuning(self, size: int, dtype: Any) -> Tuning:
+        """The tuning before any warm-up."""
+        step_size = self._default_step_size(size) if self.step_size is None else self.step_size
+        traced = isinstance(step_size, jax.core.Tracer)
+        return Tuning(
+            step_size.astype(dtype) if traced else np.asarray(step_size, dtype),
+            from_inverse_mass(self.inverse_mass, size, dtype),
+            np.asarray(self.length, np.int32),
+            self.policy,
+        )
+
+    def init(self, logdensity: LogDensity, position: PyTree) -> ContinuousState:
+        position = as_position(position, float)
+        layout, density = flat_density(logdensity, position)
+        point = layout.flatten(position)
+        tuning = self.first_tuning(layout.size, point.dtype)
+        count = np.zeros((), np.uint32) if self.policy.tune_length else None
+        tuning, count = jax.tree.map(jnp.asarray, (tuning, count))
+        return ContinuousState(position, point, *self._evaluate(density, point), tuning, count)
+
+    def refresh(
+        self, logdensity: LogDensity, state: ContinuousState, position: PyTree
+    ) -> ContinuousState:
+        layout, density = flat_density(logdensity, position)
+        # Near a bound the point is more precise than its position, so keep it where it can be.
+        pairs = zip(jax.tree.leaves(position), jax.tree.leaves(state.position), strict=True)
+        unmoved = jnp.stack([jnp.all(new == old) for new, old in pairs]).all()
+        point = jnp.where(unmoved, state.point, layout.flatten(position))
+        value, gradient = self._evaluate(density, point)
+        return state._replace(position=position, point=point, logdensity=value, gradient=gradient)
+
+    def _evaluate(self, density: Callable[[Array], Array], point: Array) -> tuple[Array, Any]:
+        return jax.value_and_grad(density)(point) if self.uses_gradient else (density(point), None)
+
+
+def flat_density(logdensity: LogDensity, position: PyTree) -> tuple[Layout, Callable[..., Array]]:
+    """The layout of `position`, and the density of its flat unconstrained point."""
+    target = as_target(logdensity)
+    layout = Layout.of(position, target.supports)
+    return layout, target.unconstrained(layout)
+
+
+class Whitened:
+    """One step's view for a BlackJAX kernel: whitened coordinates, with the chain at the origin."""
+
+    def __init__(self, logdensity: LogDensity, state: ContinuousState) -> None:
+        self.layout, self._density = flat_density(logdensity, state.position)
+        self._state, self._metric = state, state.tuning.metric
+        self.origin = jnp.zeros_like(state.point)
+
+    def __call__(self, move: Array) -> Array:
+        value = self._density(self._state.point + self._metric.spread(move))
+        return jnp.where(value < jnp.inf, value, -jnp.inf)
+
+    @property
+    def gradient(self) -> Array:
+        """The whitened gradient at the origin."""
+        return self._metric.whiten(self._state.gradient)
+
+    def land(
+        self, reached: Any, accepted: Array, acceptance: Array
+    ) -> tuple[ContinuousState, Array]:
+        """Our state at BlackJAX's, and the density there in the user's coordinates."""
+        state, metric = self._state, self._metric
+        point = state.point + metric.spread(reached.position)
+        position, log_jacobian = self.layout.unflatten(point)
+        moved = (
+            jax.tree.map(lambda new, old: new.astype(old.dtype), position, state.position),
+            None if state.gradient is None else metric.unwhiten(reached.logdensity_grad),
+        )
+        position, gradient = jax.tree.map(
+            lambda new, old: jnp.where(accepted, new, old), moved, (state.position, state.gradient)
+        )
+        tuning = state.tuning.after(acceptance.astype(point.dtype))
+        count = None if state.count is None else state.count + 1
+        state = ContinuousState(position, point, reached.logdensity, gradient, tuning, count)
+        return state, reached.logdensity - log_jacobian

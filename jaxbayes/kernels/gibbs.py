@@ -1,0 +1,131 @@
+"""Gibbs sampling: each block of parameters is moved by its own kernel, given the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxbayes.kernels import protocol
+from jaxbayes.kernels.combinators import (
+    CombinedInfo,
+    CombinedState,
+    advance,
+    combine,
+    require_coverage,
+    statistic,
+)
+from jaxbayes.kernels.protocol import Kernel, require_kernel
+from jaxbayes.target import Target, as_target
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.inputs import is_number_list
+from jaxbayes.target.supports import mirror
+from jaxbayes.target.trees import Array, PyTree, children
+
+Block = str | tuple[str, ...]
+
+
+def _names(block: Block) -> tuple[str, ...]:
+    return block if isinstance(block, tuple) else (block,)
+
+
+def _take(tree: PyTree, block: Block) -> PyTree:
+    top = children(tree)[0]
+    return {name: top[name] for name in block} if isinstance(block, tuple) else top[block]
+
+
+def _put(tree: PyTree, block: Block, value: PyTree) -> PyTree:
+    top, structure = children(tree)
+    top.update(value if isinstance(block, tuple) else {block: value})
+    return structure.unflatten(top.values())
+
+
+def _conditional(target: Target, position: PyTree, block: Block) -> Target:
+    def function(value: PyTree, *data: PyTree) -> Array:
+        return target.function(_put(position, block, value), *data)
+
+    return Target(
+        function,
+        target.data,
+        _take(mirror(position, target.supports), block),
+        lambda value: target.complete(_put(position, block, value)),
+    )
+
+
+@dataclass(frozen=True)
+class Gibbs:
+    blocks: tuple[tuple[Block, Kernel], ...]
+    whole: bool = True
+
+    def _moved(self) -> set[str]:
+        return {name for block, _ in self.blocks for name in _names(block)}
+
+    def _check_names(self, position: PyTree) -> None:
+        known = list(children(position)[0])
+        if known == [None]:
+            raise ValueError("gibbs needs named parameters, but the position is one array.")
+        if unknown := sorted(self._moved() - set(known), key=str):
+            raise ValueError(
+                f'gibbs has a block for "{unknown[0]}", but the parameters are {known}.'
+            )
+        require_coverage(self, position)
+
+    def _check(self, position: PyTree, supports: PyTree) -> None:
+        self._check_names(position)
+        supports = mirror(position, supports)
+        for block, kernel in self.blocks:
+            # A lone array is checked under its name, so that an error can give the name.
+            lone = not isinstance(block, tuple) and hasattr(_take(position, block), "dtype")
+            named = _names(block) if lone and not isinstance(kernel, Gibbs) else block
+            protocol.check(kernel, _take(position, named), _take(supports, named))
+
+    def init(self, logdensity: LogDensity, position: PyTree) -> CombinedState:
+        target = as_target(logdensity)
+        self._check_names(position)
+        given, position = position, protocol.as_position(position)
+        leaves = jax.tree.leaves(given, is_leaf=is_number_list)
+        if all(hasattr(leaf, "dtype") for leaf in leaves):
+            self._check(position, target.supports)
+        parts = []
+        for block, kernel in self.blocks:
+            # The kernel sees the block as given, since it knows whether 0 means 0.0.
+            parts.append(kernel.init(_conditional(target, position, block), _take(given, block)))
+            position = _put(position, block, parts[-1].position)
+        return CombinedState(position, tuple(parts))
+
+    def refresh(self, logdensity: LogDensity, state: CombinedState, position: PyTree) -> Any:
+        return state._replace(position=position)
+
+    def step(
+        self, key: Array, logdensity: LogDensity, state: CombinedState
+    ) -> tuple[CombinedState, CombinedInfo]:
+        target, position, parts, infos = as_target(logdensity), state.position, [], {}
+        keys = jax.random.split(key, len(self.blocks))
+        for number, (block, kernel) in enumerate(self.blocks):
+            conditional = _conditional(target, position, block)
+            part, info = advance(
+                kernel, keys[number], conditional, state.parts[number], _take(position, block)
+            )
+            position = _put(position, block, part.position)
+            parts.append(part)
+            infos["+".join(map(str, _names(block)))] = info
+        return CombinedState(position, tuple(parts)), combine(infos, statistic(info, "logdensity"))
+
+
+def gibbs(blocks: Mapping[Block, Kernel]) -> Kernel:
+    """Move each block in turn, under its conditional density given all the others.
+
+    A key is a parameter's name, whose kernel sees that parameter, or a tuple of names, whose
+    kernel sees a dict of them. Every parameter must be in a block, here or in another part of the
+    same `cycle` or `mixture`. Statistics are named by block, as in `a+b.acceptance`.
+
+    >>> from jaxbayes.kernels import categorical, mala, nuts
+    >>> kernel = gibbs({"beta": nuts(), ("a", "b"): mala(), "z": categorical(2)})
+    """
+    if not isinstance(blocks, Mapping) or not blocks:
+        raise ValueError('gibbs needs a dict of blocks, such as {"beta": nuts()}.')
+    for block, kernel in blocks.items():
+        if not 0 < len(set(_names(block))) == len(_names(block)):
+            raise ValueError(f"A block of gibbs must hold distinct names, but one is {block!r}.")
+        require_kernel(kernel, f"The block {block!r} of gibbs")
+    return Gibbs(tuple(blocks.items()))

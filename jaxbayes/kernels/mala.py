@@ -1,0 +1,62 @@
+"""The Metropolis-adjusted Langevin algorithm, through BlackJAX."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxbayes.kernels.continuous import (
+    ContinuousKernel,
+    ContinuousState,
+    Policy,
+    Whitened,
+    check_settings,
+)
+from jaxbayes.kernels.protocol import Kernel
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.trees import Array
+
+
+class MALAInfo(NamedTuple):
+    """What happened to one proposal."""
+
+    acceptance: Array
+    accepted: Array
+    gradients: Array
+    step_size: Array
+    logdensity: Array
+
+
+@dataclass(frozen=True)
+class MALA(ContinuousKernel):
+    def _default_step_size(self, size: int) -> float:
+        return 0.5 * size ** (-1 / 3)
+
+    def step(
+        self, key: Array, logdensity: LogDensity, state: ContinuousState
+    ) -> tuple[ContinuousState, MALAInfo]:
+        from blackjax.mcmc import mala
+
+        density, step_size = Whitened(logdensity, state), state.tuning.step_size
+        start = mala.MALAState(density.origin, state.logdensity, density.gradient)
+        reached, info = mala.build_kernel()(key, start, density, step_size)
+        state, value = density.land(reached, info.is_accepted, info.acceptance_rate)
+        one = jnp.ones((), jnp.int32)
+        return state, MALAInfo(info.acceptance_rate, info.is_accepted, one, step_size, value)
+
+
+def mala(
+    *,
+    target_acceptance: float = 0.574,
+    step_size: float | None = None,
+    inverse_mass: Any = None,
+    adapt: bool = True,
+) -> Kernel:
+    """Langevin proposals x + h M⁻¹ ∇log p + √(2h) M^(−1/2) ξ, with a Metropolis correction.
+
+    h is `step_size`, as in BlackJAX. The options are those of `nuts`.
+
+    >>> kernel = mala(step_size=0.1)
+    """
+    check_settings(step_size, target_acceptance)
+    return MALA(step_size, inverse_mass, Policy(adapt, target_acceptance))

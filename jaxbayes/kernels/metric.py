@@ -1,0 +1,95 @@
+"""The linear map A that turns a standard normal into the posterior's shape.
+
+Kernels move in whitened coordinates, so the inverse mass matrix is A Aᵀ. A is a diagonal `scale`
+times a symmetric correction, which is absent, dense, or the identity plus a few directions.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.target.trees import Array
+
+RANK_BLOCK = 8
+"""Directions are applied this many at a time, so that unused ones cost nothing."""
+
+
+def _dot(a: Array, b: Array) -> Array:
+    # TF32 would round a strongly correlated metric into another one.
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+class Dense(NamedTuple):
+    """A symmetric matrix and its inverse."""
+
+    matrix: Array
+    inverse: Array
+
+    def apply(self, vector: Array, inverse: bool) -> Array:
+        return _dot(self.inverse if inverse else self.matrix, vector)
+
+
+class LowRank(NamedTuple):
+    """I + Uᵀ diag(stretch − 1) U, of which the first `blocks` blocks of directions count."""
+
+    directions: Array
+    """(most blocks, RANK_BLOCK, size), orthonormal or zero."""
+    stretch: Array
+    blocks: Array
+
+    def apply(self, vector: Array, inverse: bool) -> Array:
+        def add(block: Array, result: Array) -> Array:
+            directions, stretch = (
+                lax.dynamic_index_in_dim(x, block, keepdims=False) for x in self[:2]
+            )
+            extra = (1 / stretch if inverse else stretch) - 1
+            return result + _dot(extra * _dot(directions, vector), directions)
+
+        return lax.fori_loop(jnp.zeros_like(self.blocks), self.blocks, add, vector)
+
+
+class Metric(NamedTuple):
+    """A = diag(scale) @ correction."""
+
+    scale: Array
+    correction: Dense | LowRank | None = None
+
+    def _correct(self, vector: Array, inverse: bool = False) -> Array:
+        return vector if self.correction is None else self.correction.apply(vector, inverse)
+
+    def spread(self, move: Array) -> Array:
+        """A whitened move, as a move of the point: A @ move."""
+        return self.scale * self._correct(move)
+
+    def whiten(self, gradient: Array) -> Array:
+        """A gradient at the point, as one in whitened coordinates: Aᵀ @ gradient."""
+        return self._correct(self.scale * gradient)
+
+    def unwhiten(self, gradient: Array) -> Array:
+        """The inverse of `whiten`."""
+        return self._correct(gradient, inverse=True) / self.scale
+
+
+def from_inverse_mass(inverse_mass: Any, size: int, dtype: Any) -> Metric:
+    """The metric of a user's vector or matrix, or the identity for None."""
+    if inverse_mass is None:
+        return Metric(np.ones(size, dtype))
+    matrix = np.asarray(inverse_mass, float)
+    if matrix.shape not in ((), (size,), (size, size)):
+        raise ValueError(
+            f"inverse_mass has shape {matrix.shape}, but there are {size} unconstrained "
+            f"coordinates. Pass shape ({size},) or ({size}, {size})."
+        )
+    variances = np.diag(matrix) if matrix.ndim == 2 else np.broadcast_to(matrix, size)
+    if np.isfinite(matrix).all() and (variances > 0).all():
+        scale = np.sqrt(variances)
+        if matrix.ndim < 2:
+            return Metric(scale.astype(dtype))
+        correlation = matrix / np.outer(scale, scale)
+        values, vectors = np.linalg.eigh(correlation)
+        if values.min() > 0 and np.allclose(correlation, correlation.T, atol=1e-5):
+            roots = [((vectors * values**power) @ vectors.T).astype(dtype) for power in (0.5, -0.5)]
+            return Metric(scale.astype(dtype), Dense(*roots))
+    raise ValueError("inverse_mass must be positive, or a symmetric positive definite matrix.")

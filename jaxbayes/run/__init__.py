@@ -1,0 +1,1 @@
+"""The one driver: chains, chunks, devices, progress and checkpoints."""

@@ -1,0 +1,95 @@
+"""A run's checkpoint: a folder of draws, written once each, and the two latest states.
+
+Files are written atomically and draws before the state that counts them, so after a kill or a full
+disk the folder holds a state whose draws are all there. If a file is damaged later, the run goes
+back to the newest state that is whole, and recomputes the rest.
+"""
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxbayes.results import problems, storage
+from jaxbayes.run.settings import require_same
+
+_VERSION = 1
+_OURS = re.compile(r"(state-\d+|draws-\d+-\d+)\.jb|\..*")
+
+
+class Checkpoint:
+    """Saves and restores plain trees. Only the first host writes."""
+
+    def __init__(self, path: storage.PathLike, settings: dict[str, Any], writes: bool) -> None:
+        self._folder, self._settings, self._writes = Path(path).expanduser(), settings, writes
+        self._pieces: list[list[int]] = []
+        self._last: Path | None = None
+        self._began = self._due = time.monotonic()
+        folder = self._folder
+        if folder.is_file() or (
+            folder.is_dir() and not all(_OURS.fullmatch(file.name) for file in folder.iterdir())
+        ):
+            raise ValueError(
+                f"{folder} exists and is not a checkpoint. Name a new or an empty folder."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _states(self) -> list[Path]:
+        return sorted(self._folder.glob("state-*.jb"), key=lambda file: -int(file.stem[6:]))
+
+    def _piece(self, first: int, end: int) -> Path:
+        return self._folder / f"draws-{first:09d}-{end:09d}.jb"
+
+    def restore(self, take_draws: Callable[[int, int, Any], None]) -> Any:
+        """The newest whole state, or None for a new run. Its draws go to `take_draws`."""
+        damage: list[Exception] = []
+        for file in self._states():
+            try:
+                saved = storage.read(file, "checkpoint state", _VERSION)[1]
+                remedy = "Repeat the original call, or name a new checkpoint folder."
+                require_same(
+                    saved["settings"], self._settings, f"The checkpoint {self._folder}", remedy
+                )
+                for first, end in saved["pieces"]:
+                    piece = storage.read(self._piece(first, end), "checkpoint draws", _VERSION)[1]
+                    take_draws(first, end, piece)
+            except (storage.DamagedFileError, FileNotFoundError) as error:
+                damage.append(error)
+                continue
+            if damage:
+                problems.warn([f"{damage[0]} Resuming from the save before, with the same result."])
+            self._pieces, self._last = saved["pieces"], file
+            return saved["state"]
+        if damage:
+            raise storage.DamagedFileError(
+                f"The checkpoint cannot resume: {damage[0]} Nothing was changed. To start again, "
+                "name a new checkpoint folder."
+            )
+        return None
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self, step: int, state: Any, rows: int, draws: Callable[[int, int], Any]) -> None:
+        """Store `state` at `step`, and those of the first `rows` draws that are not stored yet."""
+        if not self._writes:
+            return
+        started, pieces = time.monotonic(), self._pieces
+        if (first := pieces[-1][1] if pieces else 0) < rows:
+            storage.write(
+                self._piece(first, rows), "checkpoint draws", _VERSION, draws(first, rows)
+            )
+            pieces = [*pieces, [first, rows]]
+        file = self._folder / f"state-{step:012d}.jb"
+        saved = {"settings": self._settings, "pieces": pieces, "state": state}
+        storage.write(file, "checkpoint state", _VERSION, saved)
+        if file != self._last:
+            used = {file, self._last, *(self._piece(*piece) for piece in pieces)}
+            for old in [*self._folder.glob("*.jb"), *self._folder.glob(".*.partial")]:
+                if old not in used:
+                    old.unlink(missing_ok=True)
+        self._pieces, self._last, now = pieces, file, time.monotonic()
+        # Saving takes at most a twentieth of the time, and a kill loses at most a minute or so.
+        self._due = now + max(20 * (now - started), min(60.0, 0.2 + (now - self._began) / 20))

@@ -1,0 +1,217 @@
+"""The compiled program for NUTS on its own, which is kept as small as it can be.
+
+It works on flat points only. Random numbers come from NumPy in blocks, and positions and
+statistics are unpacked on the host, so that neither is compiled. A block of noise depends only on
+the chain's seed and the block's number, so the draws do not depend on how a run is cut into chunks.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.adaptation.tuner import History
+from jaxbayes.kernels import trajectory
+from jaxbayes.kernels.continuous import ContinuousState, Tuning
+from jaxbayes.kernels.trajectory import Draw, Noise, Tree
+from jaxbayes.run.placement import Placement, chain_of, to_host
+from jaxbayes.run.stepping import BUFFER_BYTES, Records, join
+from jaxbayes.target import Layout
+from jaxbayes.target.trees import Array, PyTree
+
+_SCALARS = 6  # a row holds the point, the gradient, and this many scalars
+
+
+def _row(tree: Tree, tuning: Tuning) -> Array:
+    """One draw as one vector: a single buffer is a single write."""
+    draw, dtype = tree.chosen, tree.acceptance.dtype
+    ending = 2 * tree.diverging.astype(dtype) + tree.turned.astype(dtype)
+    scalars = [draw.logdensity, draw.energy, tree.acceptance, tuning.step_size, tree.size, ending]
+    scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
+    return lax.concatenate([draw.point, draw.gradient, *scalars], 0)
+
+
+def _at(tree: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree
+    )
+
+
+def _write(buffer: Array, row: Array, index: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
+
+
+class _Ticking(NamedTuple):
+    tree: Tree
+    step_size: Array
+    row: Array
+    fresh: Array
+    """The last tree has ended, and the next tick begins a new one."""
+
+
+class NutsProgram:
+    """Runs chains of NUTS. States have no `position`; `value_and_gradient` takes (data, point)."""
+
+    def __init__(
+        self,
+        value_and_gradient: Callable[[PyTree, Array], tuple[Array, Array]],
+        layout: Layout,
+        keep: Callable[[PyTree], PyTree] | None,
+        placement: Placement,
+    ) -> None:
+        self._value_and_gradient, self._layout, self.placement = (
+            value_and_gradient,
+            layout,
+            placement,
+        )
+        self._keep = keep and jax.jit(jax.vmap(jax.vmap(lambda position: keep(position))))
+        room = BUFFER_BYTES * min(placement.chains, 64) // placement.chains
+        self.capacity = int(np.clip(room // (4 * (3 * layout.size + _SCALARS)), 4, 512))
+        self._program = None
+
+    def chunk(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
+        """One chain's program: draws `first` to `last` of a block of noise."""
+        (data, first, last), (draw, tuning, noise) = shared, own
+
+        def transition(index: Array, carry: tuple[Draw, Array, Array]) -> tuple[Draw, Array, Array]:
+            draw, step_size, buffer = carry
+            now = tuning._replace(step_size=step_size)
+            tree = trajectory.begin(draw, _at(noise, index), now)
+            tree = trajectory.run(tree, now, lambda point: self._value_and_gradient(data, point))
+            step_size = now.after(tree.acceptance / tree.size).step_size
+            return tree.chosen, step_size, _write(buffer, _row(tree, now), index)
+
+        buffer = jnp.zeros((self.capacity, 2 * len(draw.point) + _SCALARS), draw.point.dtype)
+        return lax.fori_loop(first, last, transition, (draw, tuning.step_size, buffer))[1:]
+
+    def ticks(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
+        """The same for many chains, each of which writes its draw whenever its own tree ends."""
+        (data, first, last), (draws, tunings, noises) = shared, own
+
+        def start(draw: Draw, tuning: Tuning, noise: Noise) -> tuple[_Ticking, Array]:
+            tree = trajectory.begin(draw, _at(noise, first), tuning)
+            # The spare last row takes the writes of a chain that has finished.
+            buffer = jnp.zeros((self.capacity + 1, len(_row(tree, tuning))), draw.point.dtype)
+            return _Ticking(tree, tuning.step_size, first, np.False_), buffer
+
+        def tick(chain: _Ticking, buffer: Array, tuning: Tuning, noise: Noise) -> PyTree:
+            now = tuning._replace(step_size=chain.step_size)
+            begun = trajectory.begin(chain.tree.chosen, _at(noise, chain.row), now)
+            begun = begun._replace(starts=chain.tree.starts)  # Stale slots are never read.
+            tree, ended = trajectory.tick(
+                trajectory.select(chain.fresh, begun, chain.tree),
+                now,
+                lambda point: self._value_and_gradient(data, point),
+            )
+            counts = ended & (chain.row < last)
+            adapted = now.after(tree.acceptance / tree.size).step_size
+            moved = _Ticking(
+                tree, jnp.where(counts, adapted, now.step_size), chain.row + counts, ended
+            )
+            return moved, _write(buffer, _row(tree, now), chain.row)
+
+        chains, buffers = lax.while_loop(
+            lambda carry: (carry[0].row < last).any(),
+            lambda carry: jax.vmap(tick)(*carry, tunings, noises),
+            jax.vmap(start)(draws, tunings, noises),
+        )
+        return chains.step_size, buffers
+
+    def _noise(self, seeds: np.ndarray, block: int, rows: int, dtype: np.dtype) -> Noise:
+        """A block's noise, of which only the first `rows` rows are filled in."""
+        momentum = np.zeros((len(seeds), self.capacity, self._layout.size), dtype)
+        words = np.empty((len(seeds), self.capacity, 2), np.uint32)
+        for chain, seed in enumerate(seeds):
+            generator = np.random.Generator(np.random.SFC64([*seed.tolist(), block]))
+            words[chain] = generator.integers(2**32, size=words.shape[1:], dtype=np.uint32)
+            generator.standard_normal(dtype=dtype, out=momentum[chain, :rows])
+        return Noise(momentum, words)
+
+    def _own(self, states: ContinuousState, noise: Noise) -> PyTree:
+        draw = Draw(states.point, states.gradient, states.logdensity, states.logdensity)
+        return draw, states.tuning, noise
+
+    def compile(self, data: PyTree, states: ContinuousState) -> None:
+        """Compile, unless that has been done."""
+        if self._program is None:
+            noise = self._noise(np.zeros((len(states.point), 2), int), 0, 0, states.point.dtype)
+            function = self.ticks if self.placement.batched else self.chunk
+            shared = (data, *np.zeros(2, np.int32))
+            self._program = self.placement.compile(function, shared, self._own(states, noise))
+
+    def example(self, data: PyTree, states: ContinuousState) -> Records:
+        """The shapes of one draw's record."""
+        rows = np.ones((len(states.point), 1, 2 * self._layout.size + _SCALARS), states.point.dtype)
+        return chain_of(chain_of(self._records(rows, 0, 1, states.tuning), 0), 0)
+
+    def advance(
+        self, data: PyTree, states: Any, seeds: np.ndarray, first: int, rows: int, thin: int
+    ) -> tuple[ContinuousState, Records]:
+        """Take `rows` draws, `thin` steps apart, from step `first` on."""
+        size, step, end, parts = self._layout.size, first, first + rows * thin, []
+        while step < end:
+            block, low = divmod(step, self.capacity)
+            high = min(self.capacity, low + end - step)
+            own = self._own(states, self._noise(seeds, block, high, states.point.dtype))
+            shared = (data, *np.array([low, high], np.int32))
+            step_size, buffer = self.placement.call(self._program, shared, own)
+            states = states._replace(
+                point=buffer[:, high - 1, :size].copy(),
+                gradient=buffer[:, high - 1, size : 2 * size].copy(),
+                logdensity=buffer[:, high - 1, 2 * size].copy(),
+                tuning=states.tuning._replace(step_size=step_size),
+            )
+            skipped = (first - step - 1) % thin
+            parts.append(self._records(buffer[:, low:high], skipped, thin, states.tuning))
+            step += high - low
+        records = join(parts)
+        return states, records._replace(stats=_thinned(records.stats, thin))
+
+    def _records(self, rows: np.ndarray, skipped: int, thin: int, tuning: Tuning) -> Records:
+        size, kept = self._layout.size, rows[:, skipped::thin]
+        value, energy, acceptance, step_size, steps, ending = np.moveaxis(
+            rows[..., 2 * size :], 2, 0
+        )
+        with np.errstate(all="ignore"):
+            position, log_jacobian = self._layout.unflatten(kept[..., :size].astype(float))
+            position = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), position)
+        logdensity = value.copy()
+        logdensity[:, skipped::thin] -= log_jacobian
+        stats = {
+            "acceptance": acceptance / steps,
+            "diverging": ending >= 2,
+            "gradients": steps.astype(np.int32),
+            "depth": np.frexp(steps)[1].astype(np.int32),
+            "reached_max_depth": ending == 0,
+            "energy": energy.copy(),
+            "step_size": step_size.copy(),
+            "logdensity": logdensity,
+        }
+        seen = []
+        if tuning.gain is not None and tuning.gain.any():
+            seen = [History(rows[..., :size], rows[..., size : 2 * size], value, step_size)]
+        return Records(self._kept(position), stats, seen)
+
+    def _kept(self, position: PyTree) -> PyTree:
+        if self._keep is None:
+            return position
+        count = jax.tree.leaves(position)[0].shape[1]
+
+        def pad(leaf: np.ndarray) -> np.ndarray:  # One shape means one compilation.
+            padded = np.zeros((len(leaf), self.capacity, *leaf.shape[2:]), leaf.dtype)
+            padded[:, :count], padded[:, count:] = leaf, leaf[:, :1] if count else 1
+            return padded
+
+        kept = to_host(self._keep(jax.tree.map(pad, position)))
+        return jax.tree.map(lambda leaf: leaf[:, :count], kept)
+
+
+def _thinned(stats: dict[str, np.ndarray], thin: int) -> dict[str, np.ndarray]:
+    """Each draw's statistics, where divergences and gradients count for the steps skipped too."""
+    grouped = {name: value.reshape(len(value), -1, thin) for name, value in stats.items()}
+    thinned = {name: value[..., -1] for name, value in grouped.items()}
+    thinned |= {name: grouped[name].any(-1) for name in ("diverging", "reached_max_depth")}
+    return thinned | {"gradients": grouped["gradients"].sum(-1, dtype=np.int32)}

@@ -1,0 +1,211 @@
+"""Where chains run: on threads, vmapped on one device, or spread over devices and hosts.
+
+On a CPU a few chains each run the one-chain program on a thread, which uses every core, takes real
+branches, and lets no chain wait. Everywhere else chains are vmapped within a device.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxbayes.run import native
+from jaxbayes.target import prepare_data
+from jaxbayes.target.trees import PyTree, named_leaves
+
+_MOST_THREADED = 32  # With more chains than this, SIMD across chains beats threads.
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_MOST_THREADED, thread_name_prefix="jaxbayes")
+
+
+def in_background(function: Callable[..., Any], *args: Any) -> Any:
+    """A future for `function(*args)`, run in this thread's precision."""
+    x64 = jax.config.jax_enable_x64
+
+    def call() -> Any:
+        with jax.enable_x64(x64):
+            return function(*args)
+
+    return _pool(os.getpid()).submit(call)
+
+
+def _mesh(devices: Sequence[Any], axis: str) -> Mesh:
+    return Mesh(np.array(devices), (axis,), axis_types=(AxisType.Auto,))
+
+
+def _put(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Every host has the whole array, and gives each of its devices its part."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    array = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def to_host(tree: PyTree) -> PyTree:
+    """NumPy arrays, from arrays that are local or replicated."""
+    return jax.tree.map(np.asarray, tree)
+
+
+def shard(data: PyTree, *, devices: Sequence[Any] | None = None) -> PyTree:
+    """Split the rows of `data` over devices, for a likelihood too large for one.
+
+    The arrays with the most rows are split, and the others are copied to every device. Pass the
+    result as `data=`. Arrays that you have sharded yourself work in the same way.
+    """
+    data, mesh = prepare_data(data, allow_nan=True), _mesh(devices or jax.devices(), "rows")
+    rows = max((len(leaf) for leaf in named_leaves(data).values() if leaf.ndim), default=0)
+    if not rows or rows % mesh.size:
+        raise ValueError(
+            f"data has {rows} rows, which do not divide among {mesh.size} devices. Add "
+            f"{-rows % mesh.size or mesh.size} rows, and a column of weights that is zero for them."
+        )
+
+    def place(leaf: Any) -> jax.Array:
+        spec = PartitionSpec("rows") if leaf.shape[:1] == (rows,) else PartitionSpec()
+        return _put(leaf, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, data)
+
+
+def _is_split(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.sharding.is_fully_replicated
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A choice of devices for some chains. Programs take (shared, per-chain) arguments."""
+
+    chains: int
+    mesh: Mesh
+    data_is_split: bool = False
+
+    @classmethod
+    def choose(cls, chains: int, data: PyTree, devices: Sequence[Any] | None) -> "Placement":
+        """Follow the data if it is sharded, and otherwise spread the chains."""
+        for leaf in filter(_is_split, jax.tree.leaves(data)):
+            mesh = leaf.sharding.mesh
+            automatic = (AxisType.Auto,) * len(mesh.axis_names)
+            return cls(chains, Mesh(mesh.devices, mesh.axis_names, axis_types=automatic), True)
+        devices = list(jax.devices() if devices is None else devices)
+        if not devices:
+            raise ValueError("devices is empty. Pass some of jax.devices(), or None for all.")
+        if len({device.process_index for device in devices}) == 1:
+            devices = devices[: -(-chains // -(-chains // len(devices)))]
+        return cls(chains, _mesh(devices, "chains"))
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.mesh.devices.flat[0].platform == "cpu")
+
+    @property
+    def batched(self) -> bool:
+        """Whether chains are vmapped."""
+        return self.data_is_split or not self.on_cpu or self.chains > _MOST_THREADED
+
+    @property
+    def threaded(self) -> bool:
+        return not self.batched and self.mesh.size == 1
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(device.process_index != jax.process_index() for device in self.mesh.devices.flat)
+
+    def share(self, data: PyTree) -> PyTree:
+        """Put `data` on the devices, once for the whole run."""
+
+        def place(leaf: Any) -> jax.Array:
+            if _is_split(leaf):
+                return jax.device_put(leaf, NamedSharding(self.mesh, leaf.sharding.spec))
+            if self.mesh.size == 1:
+                return jax.device_put(leaf, self.mesh.devices.flat[0])
+            return _put(leaf, NamedSharding(self.mesh, PartitionSpec()))
+
+        return jax.tree.map(place, data)
+
+    def _spread(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The program over all chains, from the one over a device's chains."""
+        if self.mesh.size == 1:
+            return function
+        everywhere, split = PartitionSpec(), PartitionSpec("chains")
+        if not self.data_is_split:
+            # Chains never talk, and gradients are taken wholly inside, so the check adds nothing.
+            function = jax.shard_map(
+                function,
+                mesh=self.mesh,
+                in_specs=(everywhere, split),
+                out_specs=split,
+                check_vma=False,
+            )
+        if self.spans_hosts or self.data_is_split:
+            return jax.jit(function, out_shardings=NamedSharding(self.mesh, everywhere))
+        return function
+
+    def _arguments(self, own: PyTree) -> PyTree:
+        if self.threaded:
+            return chain_of(own, 0)
+        if self.mesh.size == 1:
+            return own
+        spec, extra = PartitionSpec(), 0
+        if not self.data_is_split:  # Devices need equal shares, so some chains run twice.
+            spec, extra = PartitionSpec("chains"), -self.chains % self.mesh.size
+        index, sharding = (
+            np.arange(self.chains + extra) % self.chains,
+            NamedSharding(self.mesh, spec),
+        )
+        return jax.tree.map(lambda leaf: _put(leaf[index] if extra else leaf, sharding), own)
+
+    def compile(self, function: Callable[..., Any], shared: PyTree, own: PyTree) -> Any:
+        """Compile `function(shared, own)`: for a device's chains if `batched`, else for one."""
+        function, own_arguments = jax.jit(function), self._arguments(own)
+
+        def whole(function: Callable[..., Any]) -> Callable[..., Any]:
+            if self.batched or self.threaded:
+                return self._spread(function)
+            return self._spread(lambda shared, own: lax.map(lambda x: function(shared, x), own))
+
+        traced = jax.jit(whole(function)).trace(shared, own_arguments)
+        if self.on_cpu:
+            found = native.survey(traced.jaxpr)
+            try:
+                if found.emitted and found.small and not self.data_is_split:
+                    marked = jax.jit(whole(native.as_one_function(function)))
+                    options = native.options(found, native=True)
+                    program = marked.lower(shared, own_arguments).compile(options)
+                    return lambda *args: program(*args)[0]
+                return traced.lower().compile(native.options(found))
+            except jax.errors.JaxRuntimeError:  # This XLA cannot; the plain way always works.
+                pass
+        return traced.lower().compile()
+
+    def call(self, program: Any, shared: PyTree, own: PyTree) -> PyTree:
+        """Run a compiled program. The result has a leading axis of chains, and is on the host."""
+        if not self.threaded:
+            result = to_host(program(shared, self._arguments(own)))
+            return jax.tree.map(lambda leaf: leaf[: self.chains], result)
+
+        def run(chain: int) -> PyTree:
+            return to_host(program(shared, chain_of(own, chain)))
+
+        futures = [in_background(run, chain) for chain in range(self.chains)]
+        return stack([future.result() for future in futures])
+
+
+def chain_of(tree: PyTree, chain: int) -> PyTree:
+    """One chain's part of a tree."""
+    return jax.tree.map(lambda leaf: leaf[chain, ...], tree)
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """The chains' trees as one."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

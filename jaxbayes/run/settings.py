@@ -1,0 +1,81 @@
+"""What makes a run the same run, so that a checkpoint or a fit is never continued as another."""
+
+import dataclasses
+import functools
+import types
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes.target.identity import checksum
+from jaxbayes.target.trees import PyTree, named_leaves
+
+
+def key_words(key: Any) -> list[int]:
+    """The numbers in one PRNG key, of either of JAX's two kinds."""
+    if isinstance(key, jax.core.Tracer):
+        raise TypeError(
+            "This function runs a loop on the host, so it cannot be called under jit or vmap. "
+            "Use a kernel's init and step there."
+        )
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and not key.ndim:
+        return np.asarray(jax.random.key_data(key)).tolist()
+    if dtype == np.uint32 and key.shape in ((2,), (4,)):
+        return np.asarray(key).tolist()
+    raise TypeError(f"key must be one PRNG key, such as jax.random.key(0), but it is {key!r:.60}.")
+
+
+def digest(tree: PyTree) -> str:
+    """A checksum of a tree of arrays: names, shapes, types and values."""
+    sums = [
+        (name, checksum(leaf) if getattr(leaf, "is_fully_addressable", True) else leaf.shape)
+        for name, leaf in named_leaves(tree).items()
+    ]
+    return f"checksum {zlib.crc32(repr(sums).encode()):08x}"
+
+
+def describe(value: Any, depth: int = 0) -> str:
+    """A kernel or a function in words that are the same in the next process."""
+    if isinstance(value, bool | int | float | str | None):
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return digest(jax.random.key_data(value) if "key" in str(value.dtype) else value)
+    if depth > 24:
+        return "..."
+    inner = functools.partial(describe, depth=depth + 1)
+    if isinstance(value, types.FunctionType):
+        # Numbers in the code and the closure are settings too: the scale of a proposal, say.
+        held = [*value.__code__.co_consts, *(value.__defaults__ or ())]
+        held += [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        numbers = [x for x in held if isinstance(x, float | np.ndarray | jax.Array)]
+        return f"{value.__name__}{inner(numbers)}"
+    if isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, Mapping):
+        return f"({', '.join(f'{name}={inner(item)}' for name, item in value.items())})"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(inner, value))})"
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        fields = getattr(value, "__dict__", {}) if hasattr(value, "step") else {}
+    return type(value).__name__ + inner(fields)
+
+
+def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], what: str, remedy: str) -> None:
+    """Refuse, naming the first setting that differs. Densities may differ by rounding."""
+    for name, value in now.items():
+        old = saved.get(name)
+        if name == "logdensity":
+            same = np.allclose(old, value, rtol=8 * np.finfo(now["precision"]).eps, atol=0)
+        else:
+            same = old == value
+        if not same:
+            raise ValueError(
+                f"{what} was made with another {name}: it has {old!s:.200}, and this call has "
+                f"{value!s:.200}. {remedy}"
+            )
