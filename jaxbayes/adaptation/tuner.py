@@ -131,6 +131,8 @@ def learn(
     """Fit the metric to the history, whose last `steps` steps are new."""
     tuning, policy, size = state.tuning, state.tuning.policy, state.point.shape[1]
     arrived = _arrived(history)
+    if elapsed < 30:  # All chains are still on their way, and each has something to teach.
+        arrived[:, -steps:] = True
     lagging = ~arrived[:, -1]
     if lagging.all():
         return state, Verdict(False, lagging)
@@ -139,13 +141,14 @@ def learn(
     # In high dimension directions are costly to fit, and a few steps cannot find them.
     room = _room(state) if size <= geometry.DENSE_UP_TO or elapsed >= 30 else 0
     new = geometry.estimate(draws, gradients, old.scale, room)
-    metric = _shared(new, state)
-    if lagging.any():
-        own = [x if x is None else x[lagging, -steps:].astype(float) for x in history[:2]]
-        own = [x if x is None else x - x.mean(1, keepdims=True) for x in own]
-        scale = metric.scale.copy()
-        scale[lagging] = geometry.scales(own[0], own[1], tuning.metric.scale[lagging].astype(float))
-        metric = metric._replace(scale=scale)
+    metric, dtype = _shared(new, state), state.point.dtype
+    if lagging.any() and len(lagging) <= 32:
+        metric = jax.tree.map(np.array, metric)
+        for chain in np.flatnonzero(lagging):
+            own = geometry.to_metric(_own_geometry(state, history, chain, new), _room(state), dtype)
+            jax.tree.map(
+                lambda every, one, chain=chain: np.copyto(every[chain, ...], one), metric, own
+            )
 
     step_size, target = tuning.step_size.astype(float), tuning.target_acceptance
     latest = _recent_rows(history, arrived, steps)
@@ -156,8 +159,12 @@ def learn(
     settled = False
     if gradients is not None:
         before, after = old.misfit(*latest), new.misfit(*latest)
-        if policy.cautious and np.isfinite(before):
-            target = _fill(target, np.interp(before, [1.03, 1.25], [0.8, 0.9]))
+        if policy.cautious and np.isfinite(before + after):
+            # In low dimension, 0.8 puts the step near the edge of stability, where any change of
+            # curvature diverges. In high dimension the summed energy error keeps it well below.
+            ceiling = np.interp(np.log10(size), [1.3, 2.5], [0.95, 0.85])
+            misfit = new.misfit(draws, gradients)
+            target = _fill(target, np.interp(misfit, [1.02, 1.06], [0.8, ceiling]))
         settled = bool(
             not lagging.any()
             and elapsed >= (40 if before < 1.03 else 100)
@@ -173,6 +180,25 @@ def learn(
     )
     state = state._replace(tuning=tuning)
     return _with_length(state, history, lagging, elapsed), Verdict(settled, lagging)
+
+
+def _own_geometry(
+    state: ContinuousState, history: History, chain: int, pooled: Geometry
+) -> Geometry:
+    """For a lagging chain: the pooled geometry, unless its own past predicts its present better."""
+    steps, scale = history.point.shape[1], state.tuning.metric.scale[chain].astype(float)
+
+    def rows(first: int, end: int) -> tuple[Array, Array]:
+        used = np.zeros(history.logdensity.shape, bool)
+        used[chain, first:end] = True
+        return _rows(history.point, used), _rows(history.gradient, used)
+
+    earlier, later = geometry.estimate(*rows(0, steps // 2), scale, 0), rows(steps // 2, steps)
+    if later[1] is not None and pooled.misfit(*later) < earlier.misfit(*later):
+        return pooled
+    return geometry.estimate(
+        *later, scale, _room(state) if len(scale) <= geometry.DENSE_UP_TO else 0
+    )
 
 
 def _with_length(

@@ -61,7 +61,7 @@ class NUTS(ContinuousKernel):
             diverging=tree.diverging,
             gradients=tree.size,
             depth=32 - lax.clz(tree.size),
-            reached_max_depth=~(tree.turned | tree.diverging),
+            reached_max_depth=~(tree.turned | tree.failed),
             energy=draw.energy,
             step_size=state.tuning.step_size,
             logdensity=draw.logdensity - log_jacobian,

@@ -23,8 +23,8 @@ T = TypeVar("T")
 DIVERGENCE = 1000.0
 """The energy error that counts as a divergence."""
 JITTER = 0.2
-"""Each draw scales the step size by up to this share. On a whitened Gaussian a fixed step can
-make every trajectory a whole period long, so that no U-turn is ever seen."""
+"""Each draw scales the step size by up to this share. That breaks resonance with a well
+whitened posterior, and frees a chain from a stiff region sooner."""
 
 
 class Noise(NamedTuple):
@@ -69,10 +69,14 @@ class Tree(NamedTuple):
     """Leapfrog steps before this subtree, which takes size + 1 more."""
     added: Array
     starts: Array
-    """(max depth, 2, d): travel and momentum at the first leaf of every unfinished subtree."""
+    """(max depth + 1, 4, d): travel and momentum at the first leaf of every unfinished subtree,
+    and at the leaf before it. The whole trajectory counts as the outermost of these."""
     acceptance: Array
     """Summed over leaves."""
     turned: Array
+    """The trajectory as a whole has made a U-turn."""
+    failed: Array
+    """The subtree has made a U-turn or diverged, and must be discarded."""
     diverging: Array
     start_energy: Array
     step_size: Array
@@ -109,9 +113,10 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning) -> Tree:
         subtree_log_weight=zero,
         size=none,
         added=none,
-        starts=jnp.zeros((tuning.policy.max_depth or 1, 2, len(point)), dtype),
+        starts=jnp.zeros(((tuning.policy.max_depth or 0) + 1, 4, len(point)), dtype),
         acceptance=zero,
         turned=np.False_,
+        failed=np.False_,
         diverging=np.False_,
         start_energy=draw.energy,
         step_size=tuning.step_size * jitter,
@@ -124,14 +129,23 @@ def turn(tree: Tree) -> Tree:
     flip = _uniform(tree.seed, 3 * tree.size + 1, tree.log_weight.dtype) < 0.5
     front, back = select(flip, (tree.back, tree.front), (tree.front, tree.back))
     empty = np.asarray(-np.inf, tree.log_weight.dtype)
-    return tree._replace(front=front, back=back, subtree_log_weight=empty)
+    starts = lax.dynamic_update_slice(
+        tree.starts, jnp.stack([back.travel, -back.momentum])[None], (0, 0, 0)
+    )
+    return tree._replace(front=front, back=back, subtree_log_weight=empty, starts=starts)
 
 
-def _turned(travel: Array, first: Array, last: Array) -> Array:
-    """Whether a stretch, `travel` long, doubles back at its first or last momentum."""
-    # Adding half of each end makes this the sum of the stretch's momenta, as in Stan.
-    total = travel + 0.5 * (first + last)
-    return lax.min((total * first).sum(-1), (total * last).sum(-1)) < 0
+def _turned(left: Array, right: Array, last: Array) -> Array:
+    """Whether a subtree doubles back, given its halves' rows of `starts` and its last leaf's.
+
+    As in Stan, each half with the nearest leaf of the other is tested too. Without that, a subtree
+    about one period long is missed, which is common once a posterior is well whitened.
+    """
+    begins = jnp.stack([left[:2], left[:2], right[2:]])
+    ends = jnp.stack([last[:2], right[:2], last[:2]])
+    # Travel plus half of each end's momentum is the sum of the momenta from end to end.
+    total = ends[:, 0] - begins[:, 0] + 0.5 * (begins[:, 1] + ends[:, 1])
+    return lax.min((total * begins[:, 1]).sum(-1), (total * ends[:, 1]).sum(-1)).min() < 0
 
 
 def leapfrog(
@@ -156,22 +170,24 @@ def leapfrog(
 
     # Leaf i closes one balanced subtree for each trailing 1 bit of i. Storing each leaf at the
     # slot that its number of 1 bits names leaves those subtrees' first leaves just below it.
-    slot = lax.population_count(tree.added)
-    lowest = lax.population_count(tree.added & (tree.added + 1))
+    leaf = tree.size + 1 + tree.added
+    slot, lowest = lax.population_count(leaf), lax.population_count(leaf & (leaf + 1))
+    last = jnp.stack([travel, momentum, tree.front.travel, tree.front.momentum])
     starts = lax.dynamic_update_index_in_dim(
-        tree.starts, jnp.stack([travel, momentum]), slot, 0, allow_negative_indices=False
+        tree.starts, last, slot, 0, allow_negative_indices=False
     )
     if batched:  # Checking every slot costs less than a loop that all chains must share.
-        slots = np.arange(len(starts), dtype=np.int32)
-        turns = _turned(travel[None] - starts[:, 0], starts[:, 1], momentum[None])
-        turned = (turns & (slots >= lowest) & (slots < slot)).any()
+        slots = np.arange(len(starts) - 1, dtype=np.int32)
+        turns = jax.vmap(_turned, (0, 0, None))(starts[:-1], starts[1:], last)
+        innermost = jnp.where(turns & (slots >= lowest) & (slots < slot), slots, -1).max()
     else:
 
-        def check(index: Array, turned: Array) -> Array:
-            start = lax.dynamic_index_in_dim(starts, index, 0, False, allow_negative_indices=False)
-            return turned | _turned(travel - start[0], start[1], momentum)
+        def check(index: Array, innermost: Array) -> Array:
+            left, right = lax.dynamic_slice_in_dim(starts, index, 2, allow_negative_indices=False)
+            return lax.select(_turned(left, right, last), index, innermost)
 
-        turned = lax.fori_loop(lowest, slot, check, np.False_)
+        innermost = lax.fori_loop(lowest, slot, check, np.int32(-1))
+    diverging = log_weight < -DIVERGENCE
     return tree._replace(
         front=End(point, momentum, slope, travel),
         candidate=select(take, Draw(point, gradient, logdensity, energy), tree.candidate),
@@ -179,8 +195,9 @@ def leapfrog(
         added=tree.added + 1,
         starts=starts,
         acceptance=tree.acceptance + lax.exp(lax.min(log_weight, np.zeros((), energy.dtype))),
-        turned=turned,
-        diverging=log_weight < -DIVERGENCE,
+        turned=innermost == 0,
+        failed=(innermost > 0) | diverging,
+        diverging=diverging,
     )
 
 
@@ -191,26 +208,24 @@ def _log_add(a: Array, b: Array) -> Array:
 
 def subtree_done(tree: Tree) -> Array:
     """Whether the subtree is full, or has failed."""
-    return (tree.added > tree.size) | tree.turned | tree.diverging
+    return (tree.added > tree.size) | tree.failed
 
 
 def merge(tree: Tree) -> Tree:
     """Join a finished subtree, favouring its candidate, or discard one that failed."""
     uniform = _uniform(tree.seed, 3 * tree.size + 3, tree.log_weight.dtype)
     take = uniform < lax.exp(tree.subtree_log_weight - tree.log_weight)
-    front, back = tree.front, tree.back
     return tree._replace(
-        chosen=select(take & ~(tree.turned | tree.diverging), tree.candidate, tree.chosen),
+        chosen=select(take & ~tree.failed, tree.candidate, tree.chosen),
         log_weight=_log_add(tree.log_weight, tree.subtree_log_weight),
         size=tree.size + tree.added,
         added=np.zeros((), np.int32),
-        turned=tree.turned | _turned(front.travel - back.travel, -back.momentum, front.momentum),
     )
 
 
 def done(tree: Tree, tuning: Tuning) -> Array:
     """Whether a merged trajectory has ended."""
-    return tree.turned | tree.diverging | ((tree.size + 1) >> tuning.length > 0)
+    return tree.turned | tree.failed | ((tree.size + 1) >> tuning.length > 0)
 
 
 def run(tree: Tree, tuning: Tuning, value_and_gradient: ValueAndGradient) -> Tree:

@@ -60,14 +60,14 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(child)
 
 
-def _is_large_product(equation: Any) -> bool:
-    """A product of two matrices, which the emitter would write as a naive loop."""
+def _product_size(equation: Any) -> int:
+    """The multiplications in a product of two matrices, or zero if either is a vector."""
     (summed, _), (batch, _) = equation.params["dimension_numbers"]
     left, right = (variable.aval for variable in equation.invars)
     inner = math.prod(left.shape[axis] for axis in summed)
     shared = max(1, inner * math.prod(left.shape[axis] for axis in batch))
     rows, columns = left.size // shared, right.size // shared
-    return min(rows, columns) > 1 and rows * columns * inner > 2**12
+    return rows * columns * shared if min(rows, columns) > 1 else 0
 
 
 def survey(jaxpr: Any) -> Survey:
@@ -85,7 +85,9 @@ def survey(jaxpr: Any) -> Survey:
         types = {str(getattr(variable.aval, "dtype", "")) for variable in variables}
         emitted &= not any(name in types for name in _UNEMITTED_TYPES)
         if name == "dot_general":
-            emitted &= len(types) == 1 and not _is_large_product(equation)
+            # The emitter writes a product of two matrices as a naive loop.
+            emitted &= len(types) == 1 and _product_size(equation) <= 2**12
+            largest = max(largest, 2 * _product_size(equation))
         if name == "reduce_sum":
             longest_sum = max(longest_sum, math.prod(shapes[0]) // max(1, math.prod(shapes[-1])))
     return Survey(emitted, largest, longest_sum)

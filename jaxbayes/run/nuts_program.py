@@ -28,7 +28,7 @@ _SCALARS = 6  # a row holds the point, the gradient, and this many scalars
 def _row(tree: Tree, tuning: Tuning) -> Array:
     """One draw as one vector: a single buffer is a single write."""
     draw, dtype = tree.chosen, tree.acceptance.dtype
-    ending = 2 * tree.diverging.astype(dtype) + tree.turned.astype(dtype)
+    ending = 2 * tree.diverging.astype(dtype) + (tree.turned | tree.failed).astype(dtype)
     scalars = [draw.logdensity, draw.energy, tree.acceptance, tuning.step_size, tree.size, ending]
     scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
     return lax.concatenate([draw.point, draw.gradient, *scalars], 0)
