@@ -1,0 +1,215 @@
+"""Gaussian approximations to a posterior, made in unconstrained coordinates and then checked."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.estimation.gaussian import Gaussian, approximate_fit
+from jaxbayes.estimation.problem import FlatDensity, flatten_problem
+from jaxbayes.estimation.search import LARGEST_HESSIAN, Search, default_tolerance, find_mode
+from jaxbayes.montecarlo import batches, weights
+from jaxbayes.results.fit import Fit
+from jaxbayes.results.problems import Problem, warn
+from jaxbayes.target import Model
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.trees import Array, PyTree
+
+_LARGEST_DENSE = 5000
+_STAGE = 250  # steps between two changes of coordinates
+_DRAWS_A_STEP = 16
+
+
+def _require_dense_size(size: int) -> None:
+    if size > _LARGEST_DENSE:
+        raise ValueError(
+            f"A full covariance of {size} parameters is too large: the limit is {_LARGEST_DENSE}. "
+            'Use variational(family="mean_field"), or sample.'
+        )
+
+
+def fit_at_mode(key: Array, density: FlatDensity, start: Array, data: PyTree, draws: int) -> Fit:
+    """The Laplace approximation of a flat density, without warning of its problems."""
+    generator = batches.host_generator(key)
+    _require_dense_size(start.size)
+    search = Search(density, default_tolerance(start.dtype), method="laplace")
+    estimate, optimum = find_mode(search, start, data)
+    if optimum.irregular.any() or not optimum.distance < 1 or optimum.root is None:
+        raise ValueError(
+            f"The Laplace approximation needs a mode. {' '.join(estimate.problems)} "
+            "A posterior without a mode may still be explored by sample."
+        )
+    gaussian = Gaussian(optimum.point.position.astype(float), optimum.root.astype(float))
+    fit = approximate_fit(generator, gaussian, density, data, draws=draws, method="laplace")
+    fit.problems += estimate.problems
+    value = float(estimate.logdensity) + gaussian.log_volume
+    # The formula's error is a bias, which importance sampling measures.
+    corrected, noise = weights.log_mean(fit.stats["log_ratio"])
+    rounding = 4 * np.finfo(start.dtype).eps * abs(float(estimate.logdensity))
+    error = math.hypot(value - corrected, noise, rounding)
+    fit.estimates |= {"log_evidence": value, "log_evidence_error": error}
+    return fit
+
+
+def laplace(
+    key: Array,
+    model: Model | LogDensity,
+    init: PyTree,
+    *,
+    data: PyTree = None,
+    supports: PyTree = None,
+    draws: int = 4000,
+) -> Fit:
+    """Draws from the Gaussian that matches the posterior's mode and curvature.
+
+    The Gaussian lives in unconstrained coordinates, Jacobian included, so draws respect the
+    supports. It warns when weighing the draws against the posterior shows that they are poor, and
+    raises `ValueError` when there is no mode. `estimates` has `pareto_k`, `ess`, `log_evidence`
+    and `log_evidence_error`.
+
+    >>> model = Model(lambda mu: -mu**2 / 2, lambda mu, y: -(y - mu) ** 2 / 2)
+    >>> fit = laplace(jax.random.key(0), model, 0.0, data=[1.0, 2.0, 5.0])
+    >>> f"{fit.draws.mean():.1f} ± {fit.draws.std():.1f}", fit.problems
+    ('2.0 ± 0.5', [])
+    """
+    problem = flatten_problem(model, init, data, supports, jacobian=True, caller="laplace")
+    fit = fit_at_mode(key, *problem, whole_number("draws", draws, 100))
+    warn(fit.problems)
+    return fit
+
+
+def _apply(root: Array, rows: Array) -> Array:
+    return rows * root[None] if root.ndim == 1 else rows @ root.T
+
+
+def _stage(
+    density: FlatDensity, gaussian: Gaussian, basis: Array, noise: Array, data: PyTree
+) -> tuple[Gaussian, Array]:
+    """Adam on the ELBO, in coordinates where `gaussian` is standard and the mean moves in `basis`.
+
+    The gradient leaves out the score term, so that its noise vanishes as the fit becomes exact
+    (Roeder, Wu and Duvenaud, 2017). Also returns the share of draws with no finite gradient.
+    """
+    import optax
+
+    size, dense = len(gaussian.mean), gaussian.root.ndim == 2
+
+    def factor(spread: Array) -> Array:
+        if not dense:
+            return jnp.exp(spread)
+        return jnp.tril(spread, -1) / math.sqrt(size) + jnp.diag(jnp.exp(jnp.diag(spread)))
+
+    def centre(shift: Array) -> Array:
+        return gaussian.mean + _apply(basis, shift[None])[0]
+
+    def place(values: tuple[Array, Array], noise: Array) -> tuple[Array, Array]:
+        offsets = _apply(factor(values[1]), noise)
+        return centre(values[0])[None] + _apply(gaussian.root, offsets), offsets
+
+    optimizer = optax.chain(
+        optax.clip(10.0), optax.adam(optax.cosine_decay_schedule(0.05, _STAGE), b2=0.99)
+    )
+
+    def step(state: tuple[Any, Any], noise: Array) -> tuple[tuple[Any, Any], Array]:
+        values, memory = state
+        noise = jnp.concatenate([noise, -noise])
+        (points, _), pull = jax.vjp(lambda values: place(values, noise), values)
+        slopes = jax.vmap(jax.grad(density), (0, None))(points, data)
+        finite = jnp.isfinite(slopes).all(1, keepdims=True)
+        if dense:
+            score = jax.scipy.linalg.solve_triangular(factor(values[1]).T, noise.T).T
+        else:
+            score = noise / factor(values[1])[None]
+        (gradient,) = pull(
+            (jnp.where(finite, -slopes, 0) / len(noise), -score * finite / len(noise))
+        )
+        update, memory = optimizer.update(gradient, memory)
+        return (optax.apply_updates(values, update), memory), ~finite
+
+    values = jnp.zeros_like(gaussian.mean), jnp.zeros_like(gaussian.root)
+    with jax.default_matmul_precision("highest"):
+        ((shift, spread), _), lost = jax.lax.scan(step, (values, optimizer.init(values)), noise)
+        root = gaussian.root @ factor(spread) if dense else gaussian.root * factor(spread)
+        return Gaussian(centre(shift), root), lost.mean()  # type: ignore[arg-type]
+
+
+def _first_guess(
+    density: FlatDensity, start: Array, data: PyTree, dense: bool
+) -> tuple[Gaussian, np.ndarray | None]:
+    """The Laplace approximation, with its root, if there is one; or else a small ball at `start`."""
+    hessian = dense or start.size <= LARGEST_HESSIAN
+    search = Search(density, 0.02, method="variational", max_steps=1000, hessian=hessian)
+    _, optimum = find_mode(search, start, data)
+    mode, root = optimum.point.position, optimum.root
+    regular = optimum.distance < 1 and not optimum.irregular.any()
+    if regular and root is not None:
+        # For a Gaussian posterior the best mean-field sd is the conditional one.
+        conditional = 1 / np.linalg.norm(np.linalg.inv(root.astype(float)), axis=0)
+        return Gaussian(mode, root if dense else conditional.astype(root.dtype)), root
+    small = np.full_like(start, 0.1)
+    return Gaussian(mode if regular else start, np.diag(small) if dense else small), None
+
+
+def variational(
+    key: Array,
+    model: Model | LogDensity,
+    init: PyTree,
+    *,
+    data: PyTree = None,
+    supports: PyTree = None,
+    family: Literal["full_rank", "mean_field"] = "full_rank",
+    draws: int = 4000,
+    max_steps: int = 5000,
+) -> Fit:
+    """Draws from the Gaussian, in unconstrained coordinates, that maximises the ELBO.
+
+    It starts from the Laplace approximation where there is one, and rescales as it goes, so there
+    is no learning rate to set. It is checked as `laplace` is. `estimates` has `elbo`, `pareto_k`
+    and `ess`.
+
+    >>> fit = variational(jax.random.key(0), lambda x: -(x - 3) ** 2 / 8, 0.0)
+    >>> f"{fit.draws.mean():.0f} ± {fit.draws.std():.0f}"
+    '3 ± 2'
+    """
+    if family not in ("full_rank", "mean_field"):
+        raise ValueError(f'family must be "full_rank" or "mean_field", but it is {family!r}.')
+    generator, draws = batches.host_generator(key), whole_number("draws", draws, 100)
+    stages = -(-whole_number("max_steps", max_steps) // _STAGE)
+    density, start, data = flatten_problem(
+        model, init, data, supports, jacobian=True, caller="variational"
+    )
+    if dense := family == "full_rank":
+        _require_dense_size(start.size)
+    data = jax.device_put(data)
+    gaussian, laplace_root = _first_guess(density, start, data, dense)
+    for _ in range(stages):
+        noise = generator.standard_normal((_STAGE, _DRAWS_A_STEP // 2, start.size), start.dtype)
+        basis = gaussian.root if dense or laplace_root is None else laplace_root
+        before = gaussian
+        gaussian, lost = jax.device_get(
+            batches.compiled(_stage, density)(before, basis, noise, data)
+        )
+        change = abs(gaussian.mean - before.mean) / gaussian.sd + abs(gaussian.sd / before.sd - 1)
+        # Among many coordinates the largest change is noise; a drift would show in the rest.
+        if settled := np.quantile(change, 0.99) < 0.15:
+            break
+    fit = approximate_fit(generator, gaussian, density, data, draws=draws, method="variational")
+    fit.estimates["elbo"] = float(fit.stats["log_ratio"].mean())
+    if not settled:
+        message = (
+            f'After {stages * _STAGE} steps the variational fit of "'
+            f'{density.layout.names[np.argmax(change)]}" was still moving. Raise max_steps, or '
+            "check that the posterior is proper."
+        )
+        fit.problems.append(Problem("unfinished", message))
+    if lost > 0.01:
+        message = (
+            f"The gradient was not finite at {lost:.0%} of the variational draws, which were left "
+            "out. Declare every constraint in supports."
+        )
+        fit.problems.append(Problem("not_finite", message))
+    warn(fit.problems)
+    return fit

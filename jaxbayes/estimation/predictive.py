@@ -1,0 +1,187 @@
+"""Predictions from a point estimate or from draws."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.estimation import sources
+from jaxbayes.estimation.estimate import Estimate
+from jaxbayes.estimation.problem import no_prior, require_model
+from jaxbayes.montecarlo import batches, weights
+from jaxbayes.montecarlo.averages import bind
+from jaxbayes.results.fit import Fit
+from jaxbayes.results.problems import warn
+from jaxbayes.target import Model, prepare_data
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.trees import Array, PyTree
+
+
+def pointwise(log_likelihood: LogDensity, params: PyTree, data: PyTree) -> Array:
+    """The log-likelihood of each observation, in the form that `batches.compiled` takes."""
+    return jnp.asarray(log_likelihood(params, data), float_dtype())
+
+
+def _accumulate(
+    program: Any, state: tuple[Array, Array], batch: PyTree, log_weights: Array, data: PyTree
+) -> tuple[Array, Array]:
+    """Add a batch to a running log-sum-exp, kept as a peak and a sum so that nothing drifts."""
+    peak, total = state
+    values = jax.vmap(program, (0, None))(batch, data)
+    log_weights = log_weights.reshape(-1, *[1] * peak.ndim)
+    values = jnp.where(log_weights > -jnp.inf, values + log_weights, -jnp.inf)
+    higher = jnp.maximum(peak, jnp.minimum(values.max(0), jnp.finfo(peak.dtype).max))
+    return higher, total * jnp.exp(peak - higher) + jnp.exp(values - higher[None]).sum(0)
+
+
+def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTree) -> Array:
+    """The log predictive density of each observation in `new_data`.
+
+    For an estimate it is the plug-in, log p(y′|θ*). For a fit it is log (1/S) Σₛ p(y′|θˢ), with
+    the draws' weights if they have any; so too for a batch of estimates, such as a bootstrap.
+    Memory grows with the observations, and not with the draws.
+
+    >>> model = Model(lambda mu: 0.0, lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu))
+    >>> log_predictive(model, Fit(np.array([[-1.0, 1.0]])), [0.0]).round(2)
+    array([-1.42], dtype=float32)
+    """
+    require_model(model, "log_predictive")
+    data = jax.device_put(prepare_data(new_data))
+    if isinstance(fit_or_estimate, Estimate) and fit_or_estimate.method == "mle":
+        model = Model(no_prior, model.log_likelihood, model.supports)
+    program = batches.compiled(pointwise, model.log_likelihood)
+    if isinstance(fit_or_estimate, Estimate) and sources.is_point(fit_or_estimate):
+        params = fit_or_estimate.params
+        sources.check_belongs(model, params, data)
+        if isinstance(result := program(params, data), jax.core.Tracer):
+            return result
+        sources.check_supports(model, batches.pooled(params, 0))
+        warn(sources.unread_parameters(model, params, data))
+        return _defined(np.array(result))
+
+    draws = sources.draws_of(fit_or_estimate)
+    first, count = batches.take(draws.values, 0), batches.count_of(draws.values)
+    sources.check_belongs(model, first, data)
+    sources.check_supports(model, draws.values)
+    warn(sources.unread_parameters(model, first, data))
+    log_weights = np.zeros(count) if draws.log_weights is None else draws.log_weights
+    log_weights = (log_weights - weights.log_sum_exp(log_weights)).astype(float_dtype())
+    like = program.eval_shape(first, data)
+    state = np.full(like.shape, np.finfo(like.dtype).min), np.zeros(like.shape, like.dtype)
+    size = batches.even_size(count, batches.batch_size(program, first, data))
+    for index, real in batches.padded_ranges(0, count, size):
+        batch, shares = batches.take((draws.values, log_weights), index)
+        shares[real:] = -np.inf
+        # Waiting keeps batches from queueing up, each with its own memory.
+        state = jax.block_until_ready(
+            batches.compiled(_accumulate, program)(state, batch, shares, data)
+        )
+    peak, total = jax.device_get(state)
+    with np.errstate(divide="ignore"):
+        return _defined(peak + np.log(total))
+
+
+def _defined(values: np.ndarray) -> np.ndarray:
+    if (missing := np.isnan(values)).any():
+        raise ValueError(
+            f"log_likelihood is NaN for {missing.sum()} of {missing.size} observations, first at "
+            f"index {missing.argmax()}. Check their values, and that the fit is from this model."
+        )
+    return values
+
+
+def _over_draws(program: Any, items: PyTree, shape: tuple[int, ...], *args: Any) -> PyTree:
+    result = program.eval_shape(batches.take(items, 0), *args)
+    needed = math.prod(shape) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(result))
+    if (
+        hasattr(os, "sysconf")
+        and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    ):
+        raise MemoryError(
+            f"A value for each of {math.prod(shape)} draws would take {needed / 1e9:.1f} GB. Pass "
+            "draws= to use fewer, or get the mean and sd, in little memory, from "
+            "jaxbayes.expectation(function, fit, *args)."
+        )
+    values = batches.map_draws(program, items, *args)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), values)
+
+
+def _equally_weighted(
+    source: Fit | Estimate, count: int | None, generator: np.random.Generator
+) -> tuple[PyTree, tuple[int, ...]]:
+    """The draws as they are, or `count` of them, resampled if they have weights."""
+    values, log_weights, shape = sources.draws_of(source)
+    if count is not None:
+        shape = 1, whole_number("draws", count)
+    elif log_weights is None:
+        return values, shape
+    if log_weights is None:
+        log_weights = np.zeros(batches.count_of(values))
+    return batches.take(values, weights.systematic(generator, log_weights, math.prod(shape))), shape
+
+
+def predict(
+    function: Callable[..., PyTree],
+    fit_or_estimate: Fit | Estimate,
+    *args: Any,
+    draws: int | None = None,
+) -> PyTree:
+    """`function(params, *args)` at an estimate, or at each draw of a fit.
+
+    For a fit the result has leading axes (chains, draws), or (1, `draws`) if that is given.
+    Weighted draws are resampled first, so a plain mean or quantile of the result is right.
+    `expectation` gives the exact weighted mean without holding a value for each draw.
+
+    >>> predict(lambda slope, x: slope * x, Fit(np.array([[1.0, 2.0]])), [1.0, 10.0]).tolist()
+    [[[1.0, 10.0], [2.0, 20.0]]]
+    """
+    program, arrays = bind(function, args)
+    if isinstance(fit_or_estimate, Estimate) and sources.is_point(fit_or_estimate):
+        result = program(fit_or_estimate.params, arrays)
+        return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.array(x), result)
+    values, shape = _equally_weighted(fit_or_estimate, draws, np.random.default_rng(0))
+    return _over_draws(program, values, shape, arrays)
+
+
+def _simulate(
+    program: Any, draw_prior: Any, item: tuple[Array, PyTree], key: Array, arrays: PyTree
+) -> PyTree:
+    index, params = item
+    key, prior_key = jax.random.split(jax.random.fold_in(key, index))
+    return program(key, draw_prior(prior_key) if draw_prior else params, arrays)
+
+
+def simulate(
+    key: Array,
+    simulator: Callable[..., PyTree],
+    source: Fit | Estimate | Callable[[Array], PyTree],
+    *args: Any,
+    draws: int | None = None,
+) -> PyTree:
+    """Replicated data: `simulator(key, params, *args)` with a new key for each draw.
+
+    `source` is a fit, for the posterior predictive; an estimate, for the plug-in; or a function
+    `draw_prior(key)`, for the prior predictive. The result has leading axes (chains, draws): a
+    fit's own, or (1, `draws`), where `draws` defaults to 1,000.
+
+    >>> def simulator(key, mu, count):
+    ...     return mu + jax.random.normal(key, (count,))
+    >>> simulate(jax.random.key(0), simulator, jax.random.normal, 3, draws=5).shape
+    (1, 5, 3)
+    """
+    program, arrays = bind(simulator, args)
+    key, draw_prior = batches.typed_key(key), source if callable(source) else None
+    if draws is None and not isinstance(source, Fit):
+        draws = 1000
+    shape: tuple[int, ...]
+    if callable(source):
+        values, shape = None, (1, whole_number("draws", draws))
+    else:
+        values, shape = _equally_weighted(source, draws, batches.host_generator(key))
+    items = np.arange(math.prod(shape), dtype=np.uint32), values
+    return _over_draws(batches.compiled(_simulate, program, draw_prior), items, shape, key, arrays)

@@ -1,0 +1,76 @@
+"""A model, a start and data, checked and turned into a density of one flat vector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.target import Layout, Model, Target, prepare_data, prepare_position
+from jaxbayes.target.checks import check_gradient, check_model, check_value, require_scalar
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.supports import discrete, resolve
+from jaxbayes.target.trees import Array, PyTree, named_leaves
+
+
+def no_prior(params: PyTree) -> float:
+    """The prior of a likelihood on its own."""
+    return 0.0
+
+
+def require_model(model: Any, caller: str) -> None:
+    """Refuse a density that does not keep its prior and its likelihood apart."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"{caller} needs jaxbayes.Model(log_prior, log_likelihood), but it got {model!r:.60}."
+        )
+
+
+def continuous_layout(position: PyTree, supports: PyTree, caller: str) -> Layout:
+    """The layout of `position`, or an error that names a discrete parameter."""
+    for name, support in zip(named_leaves(position), resolve(position, supports), strict=True):
+        if support == discrete:
+            raise ValueError(
+                f'{caller} needs continuous parameters, but "{name}" is discrete. '
+                "Sum it out of the model."
+            )
+    return Layout.of(position, supports)
+
+
+@dataclass(frozen=True)
+class FlatDensity:
+    """A log-density in unconstrained coordinates. It hashes, so it can key a compiled program."""
+
+    logdensity: LogDensity
+    layout: Layout
+    jacobian: bool
+    """True for the density of the flat vector; False to keep the mode of the user's density."""
+
+    def __call__(self, vector: Array, data: PyTree) -> Array:
+        position, log_jacobian = self.layout.unflatten(vector)
+        value = Target(self.logdensity, data).inside(position)
+        require_scalar(value)
+        return jnp.asarray(value + log_jacobian if self.jacobian else value, vector.dtype)
+
+    def refuse_start(self, start: Array, data: PyTree) -> None:
+        """Raise the error that says why the density or its gradient is not finite at `start`."""
+        position, _ = self.layout.unflatten(start)
+        inside = Target(self.logdensity, data).inside
+        check_value(jax.jit(inside), position, data)
+        check_gradient(jax.jit(jax.grad(inside))(position), position)
+
+
+def flatten_problem(
+    model: LogDensity, init: PyTree, data: PyTree, supports: PyTree, *, jacobian: bool, caller: str
+) -> tuple[FlatDensity, Array, PyTree]:
+    """The flat density, the flat start and the data. Any of the arrays may be traced."""
+    if not callable(model):
+        raise TypeError(f"{caller} needs a Model or a log-density, but it got {model!r:.60}.")
+    if isinstance(model, Model) and supports is None:
+        supports = model.supports
+    position, data = prepare_position(init, supports), prepare_data(data)
+    layout = continuous_layout(position, supports, caller)
+    if isinstance(model, Model):
+        check_model(model, position, data)
+    start = layout.flatten(position).astype(jax.tree.leaves(position)[0].dtype)
+    return FlatDensity(model, layout, jacobian), start, data

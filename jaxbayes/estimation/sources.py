@@ -1,0 +1,118 @@
+"""Check that a fit or an estimate belongs to a model, and get its draws."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes.estimation.estimate import Estimate
+from jaxbayes.montecarlo import batches
+from jaxbayes.results.fit import Fit
+from jaxbayes.results.problems import Problem
+from jaxbayes.target import Model, Target
+from jaxbayes.target.checks import check_model
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.supports import real, resolve
+from jaxbayes.target.trees import Array, PyTree, named_leaves
+
+
+class Draws(NamedTuple):
+    """Parameter values along one leading axis."""
+
+    values: PyTree
+    log_weights: np.ndarray | None
+    shape: tuple[int, ...]
+    """The leading axes that they had: (chains, draws) for a fit."""
+
+
+def is_point(source: Any) -> bool:
+    """Whether `source` is a single estimate, not a batch of them or a fit."""
+    return isinstance(source, Estimate) and np.ndim(source.converged) == 0
+
+
+def draws_of(source: Fit | Estimate) -> Draws:
+    """The draws of a fit; or an estimate, or each of a batch of them, as draws."""
+    if isinstance(source, Estimate):
+        shape = np.shape(source.converged)
+        return Draws(batches.pooled(source.params, len(shape)), None, shape)
+    if not isinstance(source, Fit):
+        raise TypeError(
+            "This needs a Fit, as sample or laplace returns, or an Estimate, as mle or "
+            f"map_estimate returns, but it got {type(source).__name__}."
+        )
+    log_weights = None if source.log_weights is None else np.ravel(source.log_weights)
+    shape = np.shape(jax.tree.leaves(source.draws)[0])[:2]
+    return Draws(batches.pooled(source.draws), log_weights, shape)
+
+
+def check_belongs(model: LogDensity, position: PyTree, data: PyTree) -> None:
+    """Refuse parameters that the model cannot read. `position` is one draw."""
+    try:
+        if isinstance(model, Model):
+            check_model(model, position, data)
+            resolve(position, model.supports)
+        else:
+            jax.eval_shape(Target(model, data).inside, position)
+    except (KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
+        if str(error).startswith(("log_likelihood", "log_prior", "data has")):
+            raise
+        shapes = {name: np.shape(leaf) for name, leaf in named_leaves(position).items()}
+        raise ValueError(
+            f"The model cannot be evaluated at the fit's parameters, {shapes}, with this data "
+            f"({type(error).__name__}: {error}). Is the fit from another model, or does the "
+            "data have another form?"
+        ) from error
+
+
+def check_supports(model: Model, draws: PyTree) -> None:
+    """Refuse draws outside the model's supports, but let pass those rounded onto an edge."""
+    pairs = zip(named_leaves(draws).items(), resolve(draws, model.supports), strict=True)
+    for (name, leaf), support in pairs:
+        if support != real and not np.all(support.contains(leaf)):
+            with np.errstate(all="ignore"):
+                outside = np.isnan(support.unconstrain(leaf)).any()
+            if outside:
+                raise ValueError(
+                    f'The fit has values of "{name}" outside the model\'s support, {support}. '
+                    "Is it from another model?"
+                )
+
+
+def unread_parameters(model: Model, position: PyTree, data: PyTree) -> list[Problem]:
+    """A parameter that neither the prior nor the likelihood reads belongs to another model."""
+    jaxpr = jax.make_jaxpr(lambda params: model(params, data))(position).jaxpr
+    read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+    pairs = zip(named_leaves(position), jaxpr.invars, strict=True)
+    if unread := ", ".join(f'"{name}"' for name, variable in pairs if id(variable) not in read):
+        message = f"The model never reads {unread}, so the fit may be from another model."
+        return [Problem("other_model", message)]
+    return []
+
+
+def check_same_posterior(fit: Fit, rows: Any, logdensity: Array) -> None:
+    """Refuse a fit whose own log-densities, at these of its draws, are not the model's."""
+    if "logdensity" not in fit.stats:
+        return
+    stored = np.ravel(fit.stats["logdensity"])[rows]
+    finite = np.isfinite(stored) & np.isfinite(logdensity)
+    gaps = stored[finite].astype(np.float64) - logdensity[finite]
+    # A constant gap is harmless: the fit may have come from an unnormalised density.
+    if finite.sum() < 0.5 * np.isfinite(stored).sum() or (
+        gaps.size and gaps.std() > 0.1 + 1e-5 * np.median(abs(stored[finite]))
+    ):
+        raise ValueError(
+            "The fit is from another model, or from other data: the log-densities that it "
+            "recorded are not this model's. Pass the model and the data that made the fit."
+        )
+
+
+def inherited_problems(fit: Fit, what: str) -> list[Problem]:
+    """One problem for all those of the fit that could bias a result made from it."""
+    kinds = [p.kind for p in fit.problems if not p.kind.startswith(("ess", "tree_depth"))]
+    if not kinds:
+        return []
+    message = (
+        f"The fit has problems ({', '.join(kinds)}), so {what} may be wrong by more than its "
+        "standard error. See fit.problems."
+    )
+    return [Problem("fit", message)]

@@ -1,0 +1,129 @@
+"""Evaluate a function over many draws in bounded memory, compiling it once.
+
+A host loop runs over batches of one size, chosen from the widest array that the function makes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes.target.trees import Array, PyTree
+
+_BUDGET = 2**22  # elements in a batch's widest array
+
+
+class _Static:
+    """A cache key that compares by value where it can, and otherwise by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            self.key = hash(value), type(value), value
+        except TypeError:
+            self.key = id(value), type(value), None
+
+    def __hash__(self) -> int:
+        return self.key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self.key == other.key
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(function: Callable[..., Any], *static: _Static) -> Any:
+    return jax.jit(lambda *args: function(*(item.value for item in static), *args))
+
+
+def compiled(function: Callable[..., Any], *static: Any) -> Any:
+    """`jit` with fixed leading arguments, in a cache that forgets old closures."""
+    return _compiled(function, *map(_Static, static))
+
+
+def _widest(jaxpr: Any) -> int:
+    widest = 1
+    for equation in jaxpr.eqns:
+        sizes = [math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars]
+        inner = [getattr(p, "jaxpr", p) for p in jax.tree.leaves(equation.params)]
+        widest = max([widest, *sizes, *(_widest(j) for j in inner if hasattr(j, "eqns"))])
+    return widest
+
+
+def batch_size(program: Any, *args: Any) -> int:
+    """How many calls of the jitted `program` fit in memory at once."""
+    return max(1, _BUDGET // _widest(program.trace(*args).jaxpr.jaxpr))
+
+
+def even_size(count: int, most: int) -> int:
+    """The batch size, at most `most`, that covers `count` items with the least padding."""
+    return -(-count // -(-count // most))
+
+
+def count_of(items: PyTree) -> int:
+    """The length of the leading axis."""
+    return len(jax.tree.leaves(items)[0])
+
+
+def take(items: PyTree, index: Any) -> PyTree:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], items)
+
+
+def pooled(draws: PyTree, axes: int = 2) -> PyTree:
+    """NumPy leaves with their first `axes` axes, (chains, draws) as a rule, merged into one."""
+    return jax.tree.map(
+        lambda x: np.reshape(np.asarray(x), (math.prod(x.shape[:axes]), *x.shape[axes:])), draws
+    )
+
+
+def one_chain(items: PyTree) -> PyTree:
+    """Independent draws with the leading axes of a fit."""
+    return take(items, None)
+
+
+def padded_ranges(start: int, stop: int, size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Indices in batches of exactly `size`, each with the number of them that are not padding."""
+    for first in range(start, stop, size):
+        yield np.minimum(np.arange(first, first + size), stop - 1), min(size, stop - first)
+
+
+def _vectorised(program: Any, batch: PyTree, *args: Any) -> PyTree:
+    return jax.vmap(lambda item: program(item, *args))(batch)
+
+
+def map_draws(program: Any, items: PyTree, *args: Any, size: int | None = None) -> PyTree:
+    """Stack `program(item, *args)` over the leading axis of `items`, as NumPy arrays.
+
+    Calls with the same `size`, the most items in a batch, share one compiled program.
+    """
+    count, args = count_of(items), jax.device_put(args)
+    first = take(items, 0)
+    size = even_size(size or count, batch_size(program, first, *args))
+    results = jax.tree.map(
+        lambda x: np.empty((count, *x.shape), x.dtype), program.eval_shape(first, *args)
+    )
+    for index, real in padded_ranges(0, count, size):
+        batch = compiled(_vectorised, program)(take(items, index), *args)
+        for result, values in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
+            result[index[0] : index[0] + real] = np.asarray(values)[:real]
+    return results
+
+
+def typed_key(key: Array) -> Array:
+    """A key of either of JAX's kinds as a typed one, or an error that shows how to make one."""
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == ():
+            return key
+    raise TypeError(
+        f"key must be one random key, such as jax.random.key(0), but it is {key!r:.60}."
+    )
+
+
+def host_generator(key: Array) -> np.random.Generator:
+    """NumPy's generator, seeded by `key`. Unlike JAX's, it needs no compiling."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))).tolist())
