@@ -1,0 +1,62 @@
+"""Ratings as users have them: in columns, or in a file."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.models.common import ids
+from jaxbayes.models.common.tables import Column, read_table
+from jaxbayes.results.storage import PathLike
+
+_COLUMNS = (
+    Column("user", ("user", "u", "uid", "customer", "reviewer", "rater", "member")),
+    Column("item", ("item", "i", "iid", "movie", "film", "product", "book", "isbn", "asin")),
+    Column("rating", ("rating", "r", "score", "stars", "overall", "value"), numeric=True),
+)
+
+
+def as_columns(users: Any, items: Any, ratings: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Checked ids and ratings."""
+    users, items = ids.as_ids(users, "users"), ids.as_ids(items, "items")
+    try:
+        values = np.asarray(np.ma.filled(np.ma.asarray(ratings).astype(float), np.nan))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"ratings must be numbers, with none missing ({error}).") from None
+    if not users.shape == items.shape == values.shape or values.ndim != 1:
+        raise ValueError(
+            "users, items and ratings must be columns of one length, but their shapes are "
+            f"{users.shape}, {items.shape} and {values.shape}."
+        )
+    if not len(values):
+        raise ValueError("There are no ratings.")
+    if (bad := ~np.isfinite(values)).any():
+        raise ValueError(
+            f"ratings[{bad.argmax()}] is {values[bad.argmax()]}, and {bad.sum()} in all are not "
+            "finite. Leave out the rows whose rating is missing."
+        )
+    return users, items, values
+
+
+def read_ratings(
+    path: PathLike,
+    *,
+    columns: tuple[str | int, str | int, str | int] | None = None,
+    separator: str | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
+    comments: str | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The users, items and ratings of a delimited text file, plain or gzipped.
+
+    Every option is detected; where the file is ambiguous, an error names the one to pass.
+
+    Args:
+        columns: The names or places (from 0) of the user, the item and the rating. By default,
+            the columns with usual names such as `userId`, or else the first three.
+        separator: `" "` stands for any run of spaces and tabs.
+        header: Whether the first row names the columns.
+        decimal: `"."` or `","`.
+        comments: The characters that start a comment line; by default `#` and `%`.
+    """
+    users, items, ratings = read_table(path, _COLUMNS, columns, separator, header, comments)
+    return users.ids(), items.ids(), ratings.numbers(decimal)

@@ -1,0 +1,56 @@
+"""Sequential loops at native speed on a CPU.
+
+XLA's CPU runtime dispatches each operation of a loop body separately, which costs about a
+microsecond for a body that does 50 ns of work. XLA avoids that for tiny loops by compiling the
+whole loop into one function, and marks them with an attribute. `native` sets the same attribute
+on loops of our choice. An XLA that ignores it gives the same results, more slowly.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def on_cpu() -> bool:
+    """Whether programs traced now are meant for a CPU."""
+    device = jax.config.jax_default_device
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
+def native(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `loop` as one CPU function. It must not scatter, sort or call LAPACK.
+
+    Every traced value has to be an argument. Batching would turn slice updates into scatters,
+    so under `vmap` the chains take turns.
+    """
+    if not on_cpu():
+        return loop
+
+    @sequential_vmap
+    def marked(*args: Any) -> Any:
+        # XLA aborts if such a function has an unused argument, and its own simplifications can
+        # make one. So every argument is also a result, which the barrier keeps alive.
+        results = jax.jit(lambda *args: (loop(*args), args))(*args)
+        results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        return lax.optimization_barrier(results)[0]
+
+    return marked
+
+
+def row(array: Array, index: Array | int, axis: int = 0) -> Array:
+    """`array[index]`, without the arithmetic that negative indices need."""
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+
+
+def set_row(array: Array, index: Array | int, value: Array) -> Array:
+    """`array.at[index].set(value)`, as a slice update and not a scatter."""
+    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+
+
+def window(array: Array, start: Array, size: int) -> Array:
+    """`array[start : start + size]`."""
+    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)

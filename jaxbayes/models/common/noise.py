@@ -1,0 +1,100 @@
+"""Random numbers cheap enough to draw for every token, node and group.
+
+On a CPU, `jax.random.uniform` takes about as long as the rest of a token's update, each call adds
+tenths of a second of compilation, and `jax.random.gamma` draws one value at a time. Here the
+i-th number of a stream is a hash of i, so it fuses into whatever uses it. The hash is two rounds
+of a multiply-xorshift mixer, each keyed by one word of the stream.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def _mix(x: Array) -> Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x21F0AAAD)
+    x = (x ^ (x >> 15)) * np.uint32(0x735A2D97)
+    return x ^ (x >> 15)
+
+
+class Stream(NamedTuple):
+    """Like a key: use it for one draw, or fork it."""
+
+    low: Array
+    high: Array
+
+    def fork(self, index: Array | int) -> "Stream":
+        """An independent stream for each index."""
+        low = _mix(self.low + _GOLDEN * (jnp.asarray(index).astype(jnp.uint32) + 1))
+        high = _mix(self.high ^ low)
+        return Stream(low + high, high)
+
+    def bits_at(self, counters: Array) -> Array:
+        return _mix(_mix(counters + self.low) ^ self.high)
+
+    def uniform(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+        """Strictly between 0 and 1, and as fine as 2⁻³² near 0."""
+        bits = self.bits_at(lax.iota(jnp.uint32, math.prod(shape))).reshape(shape)
+        return jnp.minimum((bits.astype(dtype) + 0.5) * 2.0**-32, 1 - jnp.finfo(dtype).epsneg)
+
+    def exponential(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+        return -jnp.log1p(-self.uniform(shape, dtype))
+
+    def normal(self, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+        centred = jnp.maximum(2 * self.uniform(shape, dtype) - 1, jnp.finfo(dtype).epsneg - 1)
+        return math.sqrt(2) * lax.erf_inv(centred)
+
+    def log_gamma(self, concentration: Array) -> Array:
+        """Logs of Gamma(concentration, 1) draws, by Marsaglia and Tsang's (2000) rejection.
+
+        Logs, because a draw at a concentration of 0.01 is often below the smallest float32.
+        """
+        shape, dtype = concentration.shape, concentration.dtype
+        d = concentration + 2 / 3  # Gamma(a) is Gamma(a + 1) times a uniform to the power 1 / a.
+
+        def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            count, cubes = carry
+            x = self.fork(2 * count).normal(shape, dtype)
+            step = x * lax.rsqrt(9 * d)
+            log_cube = 3 * jnp.log1p(jnp.maximum(step, -1))
+            # The usual x²/2 + d(1 - v + log v) cancels to noise in float32 once d is large.
+            series = -0.75 * step**4 * (1 - 0.8 * step + step**2 * 2 / 3)
+            exact = log_cube - step * (3 - step * (1.5 - step))
+            log_ratio = d * jnp.where(abs(step) < 0.05, series, exact)
+            rejected = self.fork(2 * count + 1).exponential(shape, dtype) < -log_ratio
+            return count + 1, jnp.where((cubes == -jnp.inf) & ~rejected, log_cube, cubes)
+
+        start = jnp.uint32(1), jnp.full(shape, -jnp.inf, dtype)
+        _, log_cube = lax.while_loop(
+            lambda carry: (carry[1] == -jnp.inf).any() & (carry[0] < 64), attempt, start
+        )
+        return jnp.log(d) + log_cube - self.fork(0).exponential(shape, dtype) / concentration
+
+
+def stream(key: Array) -> Stream:
+    """The stream of a JAX key."""
+    words = jax.random.key_data(key)
+    result = Stream(words[0], words[1]).fork(0)
+    for index in range(2, len(words)):
+        result = result.fork(words[index])
+    return result
+
+
+def host_generator(key: Array, purpose: int = 0) -> np.random.Generator:
+    """A NumPy generator for work on the host, where each JAX call would be a compilation."""
+    try:
+        words = np.asarray(jax.random.key_data(key))
+    except (TypeError, ValueError):
+        words = np.empty(())
+    if words.ndim != 1:
+        raise TypeError(
+            f"key must be one JAX key, such as jax.random.key(0), but it is {key!r:.60}."
+        )
+    return np.random.default_rng([purpose, *words.tolist()])
