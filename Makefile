@@ -1,0 +1,32 @@
+# Every target sets up .venv by itself. Choose an interpreter with `make PYTHON=python3.12 test`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench docs
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/posterior.py
+	$(BIN)/python examples/cpc_digits.py
+
+test: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/build_reference.py

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from arviz_stats.base import array_stats
+
+from jaxbayes.results import diagnostics, problems
+from jaxbayes.results.fit import Fit
+
+
+def autoregressive(correlation, shape, seed=0):
+    values = np.random.default_rng(seed).normal(size=shape)
+    for step in range(1, shape[1]):
+        values[:, step] += correlation * values[:, step - 1]
+    return values
+
+
+@pytest.mark.parametrize("shape", [(4, 1000), (1, 501), (7, 60)])
+def test_rhat_and_ess_match_arviz(shape):
+    series = [autoregressive(c, shape, seed) for seed, c in enumerate((-0.6, 0.0, 0.5, 0.95))]
+    series += [np.exp(3 * series[2]), np.round(series[2]), series[1] + np.arange(shape[0])[:, None]]
+    draws = np.stack(series, -1)
+    ours, axes = diagnostics.convergence(draws), {"chain_axis": 0, "draw_axis": 1}
+    if shape[0] > 1:
+        np.testing.assert_allclose(ours.rhat, array_stats.rhat(draws, **axes), rtol=1e-6)
+    tail = array_stats.ess(draws, method="tail", prob=(0.05, 0.95), **axes)
+    np.testing.assert_allclose(ours.ess_bulk, array_stats.ess(draws, **axes), rtol=0.01)
+    np.testing.assert_allclose(ours.ess_tail, tail, rtol=0.01)
+    mean = array_stats.ess(draws, method="mean", **axes)
+    np.testing.assert_allclose(diagnostics.ess_mean(draws), mean, rtol=0.01)
+
+
+def test_nested_rhat_sees_groups_that_remember_their_start():
+    draws = autoregressive(0.8, (256, 60, 1))[:, 50:]
+    assert diagnostics.convergence(draws).rhat > 1.2  # Ten draws a chain defeat the plain one.
+    assert diagnostics.convergence(draws, superchains=4).rhat < 1.02
+    draws[:64] += 1.5
+    assert diagnostics.convergence(draws, superchains=4).rhat > 1.05
+
+
+def kinds(draws, stats=None):
+    found = [*problems.kernel_problems(draws, stats or {})]
+    found += problems.draw_problems(draws, Fit(draws)._convergence, sampled=True, nested=False)
+    return {problem.kind: problem for problem in found}
+
+
+def test_each_fault_is_named_and_a_sound_run_has_none():
+    good = autoregressive(0, (4, 1000))
+    assert not kinds({"a": good, "z": np.zeros((4, 1000), int)}, {"energy": good})
+    wide = good * np.array([1, 1, 1, 3])[:, None]
+    assert '"b[1]"' in kinds({"a": good, "b": np.stack([good, wide], -1)})["rhat"]
+    assert {"ess_bulk", "ess_tail"} <= set(kinds({"a": autoregressive(0.99, (4, 1000))}))
+    assert "1 of 4" in kinds({"a": good, "b": good * (np.arange(4) > 0)[:, None]})["stuck"]
+    assert "4 of 4" in kinds({"a": good * 0})["stuck"]
+    assert "not_finite" in kinds({"a": np.where(good > 3, np.inf, good)})
+    assert "bfmi" in kinds({"a": good}, {"energy": autoregressive(0.95, (4, 1000))})
+    assert "tree_depth" in kinds({"a": good}, {"beta.reached_max_depth": good > 1})
+    assert "precision" in kinds({"a": good}, {"logdensity": (good - 1e8).astype("f4")})
+    message = kinds({"a": good[::-1], "tau": good}, {"diverging": good < -2})["divergences"]
+    assert f'{(good < -2).sum()} of 4000 draws diverged, mostly where "tau" is small' in message

@@ -1,0 +1,115 @@
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbayes as jb
+from jaxbayes.run import native, placement
+
+KEY = jax.random.key(0)
+Y = np.random.default_rng(0).normal(3, 1, 64)
+
+
+def location(mu, y):
+    return -jnp.sum((y - mu) ** 2) / 2
+
+
+def assert_right(fit):
+    row = fit.summary()["params"]
+    assert abs(row["mean"] - Y.mean()) < 4 * row["mcse"]
+    assert row["sd"] == pytest.approx(1 / 8, rel=0.08)
+
+
+@pytest.mark.parametrize(("chains", "used"), [(1, 1), (4, 4), (5, 3), (8, 4), (64, 4)])
+def test_chains_take_as_many_devices_as_help(chains, used):
+    assert placement.Placement.choose(chains, None, None).mesh.size == used
+
+
+@pytest.mark.parametrize("kernel", [None, jb.mala()])
+def test_chains_that_do_not_divide_among_devices_are_all_their_own(kernel):
+    fit = jb.sample(KEY, location, 0, data=Y, chains=5, kernel=kernel)
+    assert_right(fit)
+    assert len(np.unique(fit.draws[:, -1])) == 5
+
+
+def test_vmapped_ticks_follow_the_same_path_as_threads(x64):
+    options = {"data": Y, "warmup": 0, "kernel": jb.nuts(step_size=0.05), "thin": 3}
+    threads = jb.sample(KEY, location, 3, devices=jax.devices()[:1], **options)
+    ticks = jb.sample(KEY, location, 3, chains=36, **options)
+    np.testing.assert_allclose(ticks.draws[:4], threads.draws, atol=1e-8)
+    np.testing.assert_array_equal(ticks.stats["gradients"][:4], threads.stats["gradients"])
+
+
+def test_many_chains_take_trajectories_of_equal_length():
+    fit = jb.sample(KEY, location, 0, data=Y, kernel=jb.hmc(), chains=256, draws=30)
+    assert_right(fit)
+    assert fit.superchains == 8
+    assert (fit.stats["gradients"] == fit.stats["gradients"][0]).all()
+    assert np.ptp(fit.stats["gradients"][0]) > 0
+
+
+def test_sharded_data_gives_the_same_posterior():
+    data = jb.shard(Y)
+    assert {piece.data.shape for piece in data.addressable_shards} == {(16,)}
+    assert_right(jb.sample(KEY, location, 0, data=data))
+    with pytest.raises(ValueError, match="Add 1 rows"):
+        jb.shard(Y[:-1])
+
+
+def test_only_known_operations_go_into_a_native_function():
+    def found(function, *shape):
+        return native.survey(jax.jit(function).trace(np.ones(shape, "f4")).jaxpr)
+
+    assert found(lambda x: jax.lax.scan(lambda c, y: (c + y, c), 0.0, x), 9).emitted
+    assert not found(lambda x: jax.lax.map(jnp.linalg.cholesky, x), 2, 3, 3).emitted
+    assert not found(lambda x: x @ x, 40, 40).emitted
+    assert not found(jnp.sum, 10**6).small
+
+
+@pytest.mark.parametrize("kernel", [jb.nuts(), jb.gibbs({"a": jb.hmc(), "b": jb.random_walk()})])
+def test_the_vmapped_programs_lower_for_accelerators(kernel, monkeypatch):
+    def export(self, function, shared, own):
+        exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(shared, own)
+        raise StopIteration(exported.mlir_module())
+
+    monkeypatch.setattr(placement.Placement, "compile", export)
+    init, options = {"a": np.zeros(60), "b": 0}, {"chains": 64, "devices": jax.devices()[:1]}
+    with pytest.raises(StopIteration, match=r"stablehlo\.while") as stopped:
+        jb.sample(KEY, lambda p: -p["a"] @ p["a"] - p["b"] ** 2, init, kernel=kernel, **options)
+    assert "callback" not in str(stopped.value)
+
+
+HOST = """
+import sys, jax, numpy as np
+port, number, folder = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 2)
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+import jaxbayes as jb
+y = np.random.default_rng(0).normal(3, 1, 64)
+location = lambda mu, y: -((y - mu) ** 2).sum() / 2
+key = jax.random.key(0)
+jb.sample(key, location, 0, data=y, checkpoint=f"{folder}/run").save(f"{folder}/chains{number}")
+jb.sample(key, location, 0, data=jb.shard(y), draws=500).save(f"{folder}/rows{number}")
+"""
+
+
+def test_two_hosts_give_the_draws_of_one(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-c", HOST, str(port)]
+    hosts = [subprocess.Popen([*command, str(n), tmp_path]) for n in range(2)]
+    try:
+        assert [host.wait(400) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    alone = jb.sample(KEY, location, 0, data=Y)
+    for number in range(2):
+        np.testing.assert_array_equal(jb.load(tmp_path / f"chains{number}").draws, alone.draws)
+        assert_right(jb.load(tmp_path / f"rows{number}"))
