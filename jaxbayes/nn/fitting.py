@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -23,6 +22,7 @@ from jaxbayes.nn.priors import LogPrior, Prior
 from jaxbayes.nn.task import Task, prepare, working
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.results.storage import PathLike
+from jaxbayes.run.settings import key_words
 
 _METHODS = {m.__name__.lower(): m for m in (MCLMC, NUTS, SGHMC, SGLD, VI, Laplace, Ensemble, MAP)}
 
@@ -72,7 +72,8 @@ def fit(
     >>> posterior.predict([4.0]).mean.round()
     array([12.])
     """
-    key, chosen = _checked_key(key), _named(method)
+    key_words(key)
+    chosen = _named(method)
     task = prepare(
         module,
         x,
@@ -100,21 +101,12 @@ def choose(task: Task) -> Method:
     """The most accurate method that takes minutes at most on a CPU."""
     forward, size = task.objective.forward, task.objective.size
     if task.data.size * forward.cost <= FULL_BATCH_WORK and size <= 20_000:
-        one_layer = len(forward.last_layer()) == len(forward.network.chosen)
-        return NUTS() if one_layer and size <= 50 else MCLMC()
+        return NUTS() if forward.network.is_one_layer and size <= 50 else MCLMC()
     if size <= 10**6 and forward.cost <= 5e6:
         return SGHMC()
     # A small share of a large network, such as adapters, was chosen in order to be Bayesian.
     few = 10 * size < sum(leaf.size for leaf in forward.network.leaves)
     return VI() if few or task.objective.custom_prior else Laplace()
-
-
-def _checked_key(key: Any) -> jax.Array:
-    if getattr(key, "dtype", None) == jnp.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0): {key!r:.40}.")
-    return key
 
 
 def _named(method: Any) -> Method | None:

@@ -50,6 +50,10 @@ class Network:
     def size(self) -> int:
         return sum(leaf.size for leaf in self.weights)
 
+    @property
+    def is_one_layer(self) -> bool:
+        return sum(len(leaf.shape) > 1 for leaf in self.weights) <= 1
+
     def choosing(self, chosen: Sequence[int]) -> "Network":
         return dataclasses.replace(self, chosen=tuple(chosen))
 
@@ -58,7 +62,7 @@ class Network:
         fixed = tuple(array for i, array in enumerate(arrays) if i not in self.chosen)
         return tuple(arrays[i] for i in self.chosen), fixed
 
-    def join(self, weights: Arrays, fixed: Arrays) -> list[Any]:
+    def join(self, weights: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
         chosen, rest = dict(zip(self.chosen, weights, strict=True)), iter(fixed)
         return [chosen[i] if i in chosen else next(rest) for i in range(len(self.leaves))]
 
@@ -102,7 +106,7 @@ class Network:
 
 
 def call(function: Any, inputs: Any) -> Any:
-    """A tuple is positional arguments, a dict is keyword arguments, and an array is the only one."""
+    """Pass a tuple as positional arguments, and a dict as keyword arguments."""
     if isinstance(inputs, dict):
         return function(**inputs)
     return function(*inputs) if isinstance(inputs, tuple) else function(inputs)

@@ -11,52 +11,59 @@ import numpy as np
 from flax import nnx
 
 from jaxbayes.nn.network import Network, Pretrained
+from jaxbayes.nn.tracing import Forward
 
 LogPrior = Callable[[Mapping[str, jax.Array]], jax.Array]
 
+_HIDDEN, _LAST = math.sqrt(2), 5.0
 _DEGREES = 4.0  # of the scaled inverse chi-square prior on a learned variance
 _NUDGE = 0.1  # of the usual scale, for weights that adjust a pretrained network
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prior:
-    """A Gaussian prior that keeps a layer's outputs near the size of its inputs.
+    """A Gaussian prior: a kernel has standard deviation `scale / sqrt(fan_in)`.
 
-    A kernel has standard deviation `scale / sqrt(fan_in)`, or `scale` if `fan_in` is false, and a
-    bias has `bias_scale`. With `learn_scale`, `MCLMC` and `NUTS` give each array's variance an
-    inverse-gamma factor, integrated out: a multivariate Student t with 4 degrees of freedom.
-    The other methods hold that factor at one; the joint mode would shrink every weight to zero.
+    By default `scale` is √2, which keeps a layer's outputs near the size of its inputs, and 5 in
+    the last layer, which leaves the size of the function to the data. A number applies to every
+    layer. `fan_in=False` drops the division. A bias has standard deviation `bias_scale`.
 
-    >>> prior = Prior(scale=0.5, learn_scale=False)
+    With `learn_scale`, `MCLMC` and `NUTS` give each array's variance an inverse-gamma factor,
+    integrated out: a multivariate Student t with 4 degrees of freedom. By default that happens
+    only if a single layer is Bayesian; with hidden layers it tends to shrink them too far.
+
+    >>> standard_normal = Prior(scale=1.0, fan_in=False, learn_scale=False)
     """
 
-    scale: float = 1.0
+    scale: float | None = None
     bias_scale: float = 1.0
     fan_in: bool = True
-    learn_scale: bool = True
+    learn_scale: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in ("scale", "bias_scale"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be a positive number, not {getattr(self, name)}.")
+        for name, value in (("scale", self.scale), ("bias_scale", self.bias_scale)):
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, not {value}.")
 
 
 def moments(
-    prior: Prior, module: Any, network: Network, weights: Sequence[Any]
+    prior: Prior, module: Any, forward: Forward, weights: Sequence[Any]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The prior mean and standard deviation of every Bayesian weight, as two vectors."""
     nodes = {".".join(map(str, path)): node for path, node in nnx.iter_graph(module)}
-    means, scales = [], []
-    for leaf, value in zip(network.weights, weights, strict=True):
+    network, means, scales = forward.network, [], []
+    kernels = [i for i in forward.order_of_use() if len(network.leaves[i].shape) > 1]
+    for index, leaf, value in zip(network.chosen, network.weights, weights, strict=True):
         parent, _, role = leaf.name.rpartition(".")
         mean: Any = 0.0
         if role == "scale":  # the gain of a normalisation layer
-            mean, scale = 1.0, 0.25 * prior.scale
+            mean, scale = 1.0, 0.25
         elif role == "bias" or (len(leaf.shape) < 2 and role.startswith("b")):
             scale = prior.bias_scale
         else:
-            fan_in = _fan_in(nodes.get(parent), leaf.shape) if prior.fan_in else 1
-            scale = prior.scale / math.sqrt(fan_in) * (_NUDGE if role == "lora_b" else 1.0)
+            scale = prior.scale or (_LAST if kernels[-1:] in ([], [index]) else _HIDDEN)
+            scale /= math.sqrt(_fan_in(nodes.get(parent), leaf.shape) if prior.fan_in else 1)
+            scale *= _NUDGE if role == "lora_b" else 1.0
         if isinstance(nodes.get(leaf.name), Pretrained):
             mean, scale = np.asarray(value, np.float64).ravel(), scale * _NUDGE
         means.append(np.broadcast_to(mean, leaf.size))

@@ -1,6 +1,7 @@
 """A posterior on disk. A file holds numbers only, so the architecture's code must come from us or
 from the user."""
 
+import math
 from typing import Any
 
 import jax
@@ -65,6 +66,8 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
     `module` of the same architecture; its own weights are not used.
     """
     _, tree = storage.read(path, "nn", _VERSION)
+    if not _is_complete(tree):
+        raise storage.DamagedFileError(f"{path} is incomplete. Restore it from a copy.")
     name = tree["architecture"]
     if module is None:
         if tree["settings"] is None:
@@ -102,6 +105,16 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
         )
     problems = tuple(Problem(*problem) for problem in tree["problems"])
     return Posterior(predictor, tree["method"], tree["stats"], problems)
+
+
+def _is_complete(tree: Any) -> bool:
+    try:
+        shapes = [tuple(shape) for _, shape in tree["leaves"]]
+        fixed = [shape for i, shape in enumerate(shapes) if i not in tree["chosen"]]
+        size = sum(math.prod(shapes[i]) for i in tree["chosen"])
+        return tree["weights"].shape[2:] == (size,) and [a.shape for a in tree["fixed"]] == fixed
+    except (AttributeError, IndexError, KeyError, TypeError):
+        return False
 
 
 def _settings(module: Any) -> dict[str, Any] | None:

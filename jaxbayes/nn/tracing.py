@@ -57,19 +57,25 @@ class Forward:
         made = [v for e in equations for v in e.outvars if v in trace.from_inputs]
         return max((math.prod(v.aval.shape) for v in made), default=1)
 
-    def last_layer(self) -> list[int]:
-        """Indices of the leaves that sit beside the Bayesian weight that is applied last."""
-        trace, network = self._trace, self.network
-        source = dict(zip(trace.weights, network.chosen, strict=True))
-        last = network.chosen[-1]
+    def order_of_use(self) -> list[int]:
+        """Indices of the network's leaves, in the order that they are applied to the inputs."""
+        trace, order = self._trace, []
+        source = {v: i for i, v in enumerate(self.network.join(trace.weights, trace.fixed))}
         for equation in trace.equations:
             used = [source[v] for v in _variables(equation.invars) if v in source]
             if used and trace.from_inputs.isdisjoint(equation.outvars):
                 source.update(dict.fromkeys(equation.outvars, used[-1]))  # a reshaped weight
-            elif used:
-                last = used[-1]
-        layers = [leaf.name.rpartition(".")[0] for leaf in network.leaves]
-        return [i for i in network.chosen if layers[i] == layers[last]]
+            else:
+                order += used
+        return order
+
+    def last_layer(self) -> list[int]:
+        """Indices of the leaves that sit beside the Bayesian weight that is applied last."""
+        chosen, leaves = self.network.chosen, self.network.leaves
+        used = [i for i in (*chosen, *self.order_of_use()) if i in chosen]
+        last = ([i for i in used if len(leaves[i].shape) > 1] or used)[-1]
+        layers = [leaf.name.rpartition(".")[0] for leaf in leaves]
+        return [i for i in chosen if layers[i] == layers[last]]
 
     def features(self, fixed: Arrays, inputs: Any) -> Any:
         if not self.staged:

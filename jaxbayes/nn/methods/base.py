@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxbayes.nn.task import Task
 from jaxbayes.results.problems import Problem
+from jaxbayes.run.driver import run_kernel
 from jaxbayes.target.inputs import whole_number
 
 _MOST_STORED = 2**26  # numbers in a posterior's default draws: 256 MB in float32
@@ -26,6 +28,12 @@ class Solution(NamedTuple):
     center: np.ndarray | None = None  # the position around which predictions are linearised
 
 
+@functools.lru_cache(maxsize=16)
+def _first_equal(objective: Any) -> Any:
+    """The driver knows parts of a network by identity, so equal networks must be one object."""
+    return objective
+
+
 @dataclasses.dataclass(frozen=True)
 class Runner:
     """The driver, with one fit's progress and checkpoint settings."""
@@ -36,15 +44,13 @@ class Runner:
     def __call__(
         self, key: jax.Array, kernel: Any, starts: Any, task: Task, label: str, **options: Any
     ) -> Any:
-        from jaxbayes.run.driver import run_kernel
-
         folder = None if self.checkpoint is None else Path(self.checkpoint) / label.lower()
         run = run_kernel(
             key,
             kernel,
             starts,
             data=task.data,
-            logdensity=task.objective,
+            logdensity=_first_equal(task.objective),
             progress=self.progress,
             checkpoint=folder,
             label=label,
@@ -82,7 +88,7 @@ def affordable(draws: int | None, default: int, task: Task, chains: int = 1) -> 
 def normal_draws(key: jax.Array, draws: int, size: int) -> np.ndarray:
     """Standard normal draws in opposite pairs, with exactly unit covariance where there are enough.
 
-    So a few hundred draws give a linear model's predictive mean and variance with no sampling error.
+    They give a linear model's predictive mean and variance with no sampling error.
     """
     half = host_generator(key).standard_normal((draws // 2, size), np.float32)
     if len(half) >= size:

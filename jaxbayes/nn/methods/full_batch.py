@@ -89,8 +89,9 @@ class MicrocanonicalKernel:
         momentum += jnp.sqrt(jnp.expm1(2 * jnp.minimum(step_size / length, 1)) / size) * noise
 
         time = state.step.astype(position.dtype)
-        gain = jnp.where(state.step < self.warmup, 0.005 + 5 / (time + 50), 0)
-        change = jnp.where(kept, jnp.maximum(1 - error, -5), -5)
+        # Tuning goes on slowly after warm-up, since a chain may drift into a stiffer region.
+        gain = jnp.where(state.step < self.warmup, 0.005 + 5 / (time + 50), 0.001)
+        change = jnp.where(kept, gain * jnp.maximum(1 - error, -5), -0.2)
         rate = jnp.where(time < 0.8 * self.warmup, 4 / (time + 20), 0)
         mean = state.mean + rate * (position - state.mean)
         state = Microcanonical(
@@ -100,7 +101,7 @@ class MicrocanonicalKernel:
             gradient,
             state.step + 1,
             state.undone + (~kept & (state.step >= self.warmup)),
-            state.log_step_size + gain * change,
+            state.log_step_size + change,
             jnp.maximum(state.curvature + rate * (gradient**2 - state.curvature), 0.01),
             mean,
             state.variance + rate * ((position - mean) ** 2 - state.variance),

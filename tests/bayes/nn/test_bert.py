@@ -1,0 +1,190 @@
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+from jaxbayes import nn
+from jaxbayes.nn.architectures import checkpoints
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "##s", "a"]
+CONFIG = {
+    "model_type": "bert",
+    "vocab_size": len(WORDS),
+    "hidden_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 16,
+    "max_position_embeddings": 12,
+    "type_vocab_size": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A tiny model, and a folder that holds it as Hugging Face would."""
+    bert = nn.Bert(
+        len(WORDS), width=8, layers=2, heads=2, inner_width=16, max_length=12, rngs=nnx.Rngs(0)
+    )
+    folder = tmp_path_factory.mktemp("bert")
+    weights = {
+        checkpoints.stored_name(path): np.ascontiguousarray(
+            variable[...].T if path[-1] == "kernel" else variable[...]
+        )
+        for path, variable in nnx.to_flat_state(nnx.state(bert))
+    }
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "vocab.txt").write_text("\n".join(WORDS) + "\n")
+    return bert, folder
+
+
+@pytest.fixture(scope="module")
+def tiny(original):
+    return nn.Bert.from_pretrained(original[1])
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return Path(shutil.copytree(original[1], tmp_path / "my [model]"))
+
+
+def download(name, filename):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(name, filename)
+    except Exception as error:
+        pytest.skip(f"needs {name} from the Hugging Face Hub: {type(error).__name__}")
+
+
+def assert_same_weights(a, b):
+    for x, y in zip(*(jax.tree.leaves(nnx.state(m)) for m in (a, b)), strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
+def test_minilm_matches_onnx_runtime():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    session = onnxruntime.InferenceSession(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    download(MINILM, "model.safetensors")
+    bert = nn.Bert.from_pretrained(MINILM)
+    pairs = [("Héllo, world!", "A naïve film 电影."), ("It rains. " * 50, "Does it?")]
+    inputs = bert.tokenize(pairs)
+    assert inputs[0][0, :6].tolist() == [101, 7592, 1010, 2088, 999, 102]
+    assert inputs[1][1].sum() == 156  # the file's own limit of 128 does not cut it
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    feed = {name: array.astype(np.int64) for name, array in zip(names, inputs, strict=True)}
+    ours = nnx.jit(lambda bert: bert(*inputs))(bert)
+    np.testing.assert_allclose(ours, session.run(None, feed)[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_bert_base_loads_and_fills_a_blank():
+    name = "google-bert/bert-base-uncased"
+    stored = load_file(download(name, "model.safetensors"))
+    bert = nn.Bert.from_pretrained(name)
+    state = np.asarray(bert(*bert.tokenize(["The capital of France is [MASK]."])))[0, 6]
+    head = {k.removeprefix("cls.predictions."): v for k, v in stored.items()}
+    state = jax.nn.gelu(head["transform.dense.weight"] @ state + head["transform.dense.bias"])
+    state = jax.nn.standardize(state) * head["transform.LayerNorm.gamma"]
+    state += head["transform.LayerNorm.beta"]
+    logits = bert.words.embedding[...] @ state + head["bias"]
+    assert logits.argmax() == bert.tokenize(["paris"])[0][0, 1]
+
+
+def test_prefixes_old_names_shards_and_task_heads_are_read(original, folder):
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    old = {"cls.predictions.bias": np.zeros(3, np.float32)}
+    for name, array in weights.items():
+        name = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+        old[f"bert.{name}"] = array
+    files = {name: f"part{i % 2}.safetensors" for i, name in enumerate(old)}
+    for file in set(files.values()):
+        save_file({name: old[name] for name in old if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_same_weights(nn.Bert.from_pretrained(folder), original[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jax.numpy.bfloat16])
+def test_half_precision_is_widened(original, folder, dtype):
+    file = folder / "model.safetensors"
+    save_file({name: array.astype(dtype) for name, array in load_file(file).items()}, file)
+    table = nn.Bert.from_pretrained(folder).words.embedding[...]
+    assert table.dtype == np.float32
+    np.testing.assert_allclose(table, original[0].words.embedding[...], rtol=1e-2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(folder, encoding):
+    for name in ("config.json", "vocab.txt"):
+        (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
+    ids, mask = nn.Bert.from_pretrained(folder).tokenize(["A GOOD films", "what"])
+    assert ids[:, :6].tolist() == [[2, 8, 4, 6, 7, 3], [2, 1, 3, 0, 0, 0]]
+    assert mask.sum(1).tolist() == [6, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "roberta"}, '"roberta" model'),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"num_hidden_layers": 3}, "lacks 16 of"),
+        ({"num_hidden_layers": 1}, "has no place for"),
+        ({"intermediate_size": 32}, "as config.json says"),
+        ({"hidden_size": None}, "hidden_size"),
+    ],
+)
+def test_another_architecture_is_refused(folder, change, message):
+    (folder / "config.json").write_text(json.dumps(CONFIG | change))
+    with pytest.raises(ValueError, match=message):
+        nn.Bert.from_pretrained(folder)
+
+
+def test_missing_files_are_named(folder):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="Only safetensors"):
+        nn.Bert.from_pretrained(folder)
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        nn.Bert.from_pretrained(folder / "absent")
+
+
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["model.safetensors", "config.json"]), st.floats(0, 0.99))
+def test_a_truncated_file_is_refused(original, tmp_path_factory, name, share):
+    folder = Path(shutil.copytree(original[1], tmp_path_factory.mktemp("cut") / "bert"))
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(share * len(content))])
+    with pytest.raises(ValueError, match="Download it again"):
+        nn.Bert.from_pretrained(folder)
+
+
+def test_long_text_is_cut_only_on_request(tiny):
+    with pytest.raises(ValueError, match="Text 1 has 22 tokens, and the limit is 12"):
+        tiny.tokenize(["good", "good " * 20])
+    assert tiny.tokenize(["good " * 20], truncate=True)[0].tolist() == [[2, *[4] * 10, 3]]
+    for texts in ("good", [], ["good", float("nan")]):
+        with pytest.raises(ValueError, match="texts must be"):
+            tiny.tokenize(texts)
+
+
+def test_adapters_and_head_are_bayesian_and_the_encoder_is_not(tiny, original, tmp_path):
+    x, y = tiny.tokenize(["a good film", "bad films"] * 20), [1, 0] * 20
+    module = nn.BertClassifier(tiny, 2, adapter_rank=2, adapter_layers=1, rngs=nnx.Rngs(0))
+    method = nn.VI(steps=300, draws=20)
+    posterior = nn.fit(jax.random.key(0), module, x, y, "categorical", method)
+    adapters = {f"bert.layers.1.{a}.lora_{b}" for a in ("query", "value") for b in "ab"}
+    assert set(posterior.draws) == adapters | {"head.bias", "head.kernel"}
+    assert all(draws.std(1).min() > 0 for draws in posterior.draws.values())
+    assert posterior.evaluate(x, y)["accuracy"] == 1
+    assert_same_weights(tiny, original[0])
+    posterior.save(tmp_path / "bert.nn")
+    loaded = nn.load(tmp_path / "bert.nn", module)
+    np.testing.assert_array_equal(loaded.predict_draws(x), posterior.predict_draws(x))
