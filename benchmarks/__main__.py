@@ -19,7 +19,7 @@ _METRICS = ["diagonal", "dense", "low_rank"]
 _SLICES = ["sampling", *slices.MODULES]
 _DEFAULTS = {
     "full": {
-        "slices": _SLICES,
+        "slices": ["sampling", *slices.SPEED],
         "posteriors": sources.NAMES,
         "libraries": [*schedule.METRICS],
         "seeds": 3,
@@ -32,7 +32,7 @@ _DEFAULTS = {
     },
     "smoke": {
         "slices": ["sampling"],
-        "posteriors": ["funnel"],
+        "posteriors": ["eight_schools"],
         "libraries": ["jaxbayes", "numpyro"],
         "seeds": 1,
         "metrics": ["diagonal"],

@@ -153,14 +153,12 @@ def main() -> None:
     rows = [measure(size, features, given, rate) for size, features in sizes]
     header = ["Q = N", "D", "ours ms", "× dense Optax", "× PyTorch", "ours ÷ floor"]
     print(table([*header, "ours MB", "dense MB"], rows))
-    print(
-        f"{given.dtype} on {jax.devices()[0].device_kind}; the floor is at {rate / 1e9:,.0f} GFLOP/s."
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{given.dtype} on {device}; the floor is at {rate / 1e9:,.0f} GFLOP/s.")
     for column in 3, 4:
         if gains := [row[column] for row in rows if row[0] >= 4096 and row[column]]:
-            print(
-                f"Geometric mean from 4,096 up: {statistics.geometric_mean(gains):.2f} {header[column]}."
-            )
+            mean = statistics.geometric_mean(gains)
+            print(f"Geometric mean from 4,096 up: {mean:.2f} {header[column]}.")
 
 
 if __name__ == "__main__":

@@ -96,13 +96,15 @@ def text(rows: list[Record]) -> str:
 
 def _line(row: Record) -> list[Any]:
     ess, first, compiled, gradients, divergences, peak = (row[figure] for figure in _FIGURES)
+    sampler = [row["posterior"], f"{row['library']} {row['metric']}", row["seeds"]]
     passed = "passed" if row["checked"] else "mixed; no answer to check"
-    return [
-        row["posterior"], f"{row['library']} {row['metric']}", row["seeds"], ess,
-        first and first - compiled, compiled, first, gradients, None if ess is None else round(divergences),
-        None if row["library"] == "stan" else peak,  # Its chains are processes of their own.
-        row["device_peak_mb"], "; ".join(row["objections"]) or passed,
-    ]  # fmt: skip
+    gate = "; ".join(row["objections"]) or passed
+    if ess is None:
+        return [*sampler, *[None] * 8, gate]
+    # Stan's chains are processes of their own, which the job's peak leaves out.
+    memory = None if row["library"] == "stan" else peak, row["device_peak_mb"]
+    times = first - compiled, compiled, first
+    return [*sampler, ess, *times, gradients, round(divergences), *memory, gate]
 
 
 def plot(rows: list[Record], path: Path) -> None:

@@ -4,14 +4,19 @@ from pathlib import Path
 
 from benchmarks.suite.files import read_json, write_json
 from benchmarks.suite.options import Options
-from benchmarks.suite.process import run_module
+from benchmarks.suite.process import ROOT, run_module
 
 MODULES = {
     "tick": "benchmarks.sampling.tick",
     "growth": "benchmarks.sampling.growth",
-    "info_nce": "benchmarks.info_nce",
+} | {
+    path.stem: f"benchmarks.{path.stem}"
+    for path in sorted((ROOT / "benchmarks").glob("[a-z]*.py"))
+    if '__name__ == "__main__"' in path.read_text(encoding="utf-8")
 }
-QUICK = ("tick", "info_nce")
+QUICK = ["tick", "info_nce"]
+SPEED = [*QUICK, "growth", "kernels", "estimation", "cpc_step", "lda", "bpmf"]
+"""What a full run includes. The other slices train models for long, and run only when named."""
 
 
 def run(name: str, options: Options) -> None:
@@ -22,7 +27,7 @@ def run(name: str, options: Options) -> None:
     print(f"Running {name}.", flush=True)
     arguments = ["--quick"] * options.quick + ["--data", str(options.data)] * bool(options.data)
     printed: list[str] = []
-    failure = run_module(MODULES[name], arguments, 3600, printed)
+    failure = run_module(MODULES[name], arguments, 24 * 3600, printed)
     write_json(path, {"slice": name, "output": "".join(printed), "failure": failure})
 
 

@@ -183,9 +183,7 @@ def _loss_and_metrics(
 
     weight = total(inputs.weights.sum())
     shares = inputs.weights / jnp.where(weight == 0, 1, weight)
-    loss, softmax = weighted_loss(
-        plan.sweep, queries, keys, 1 / inputs.temperature, shares, rows.positives, choice
-    )
+    loss, softmax = weighted_loss(plan.sweep, queries, keys, 1 / inputs.temperature, shares, choice)
     loss = total(loss)
 
     counted = inputs.weights != 0

@@ -5,7 +5,7 @@ while a block of scores is in cache. That takes three matrix products, as the un
 where recomputing the scores takes four. The rule is a `custom_jvp`: JAX transposes it to a
 scaling, and forward mode works too, which a `custom_vjp` would forbid.
 
-A sweep sums over the negatives alone. The positive joins outside it, so that a loss near zero
+A sweep sums over the negatives alone. The positive joins afterwards, so that a loss near zero
 and its gradient are not differences of large numbers.
 """
 
@@ -37,7 +37,7 @@ class Softmax(NamedTuple):
 
 
 class Pulls(NamedTuple):
-    """With c = weight × probability for each negative: `c @ keys` and `c.T @ queries`."""
+    """With c = weight × (probability − 1 at the positive): `c @ keys` and `c.T @ queries`."""
 
     on_queries: Array
     on_keys: Array
@@ -54,7 +54,6 @@ def weighted_loss(
     keys: Array,
     scale: Array,
     weights: Array,
-    positives: Array,
     choice: Any,
 ) -> tuple[Array, Softmax]:
     """Return Σ weight × loss, and the softmax, which carries no gradient."""
@@ -64,14 +63,16 @@ def weighted_loss(
 
 @weighted_loss.defjvp
 def _weighted_loss_jvp(sweep: Sweep, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    queries, keys, scale, weights, positives, choice = primals
+    queries, keys, scale, weights, choice = primals
     softmax, pulls = sweep(queries, keys, scale, weights, choice)
     assert pulls is not None
-    queries, keys = queries.astype(scale.dtype), keys.astype(scale.dtype)
-    missed = (weights * softmax.mass / softmax.normaliser)[:, None]
-    on_queries = pulls.on_queries - missed * keys[positives]
-    on_keys = pulls.on_keys.at[positives].add(-missed * queries)
-    gradients = scale * on_queries, scale * on_keys, jnp.sum(on_queries * queries), softmax.losses
+    on_queries, on_keys = pulls
+    gradients = (
+        scale * on_queries,
+        scale * on_keys,
+        jnp.sum(on_queries * queries.astype(scale.dtype)),
+        softmax.losses,
+    )
     change = sum(
         jnp.sum(gradient * tangent.astype(scale.dtype))
         for gradient, tangent in zip(gradients, tangents[:4], strict=True)

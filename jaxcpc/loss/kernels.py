@@ -56,7 +56,10 @@ def sweep_tiles(
     )
     # No product exceeds its query's peak, except by the rounding of this second pass.
     regrow = jnp.where(real, jnp.exp(jnp.minimum(totals.largest, 0) * scale), 0)
-    return softmax, Pulls((share * shrink)[:, None] * on_queries, regrow[:, None] * on_keys)
+    missed = (share * softmax.mass)[:, None]
+    on_queries = (share * shrink)[:, None] * on_queries - missed * keys[rows.positives]
+    on_keys = (regrow[:, None] * on_keys).at[rows.positives].add(-missed * queries)
+    return softmax, Pulls(on_queries, on_keys)
 
 
 def _ids(index: Array, groups: Array | None) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ def sweep_all(
     """Score each block against every key, and mask those that are not its negatives."""
     rule, rows = choice
     # XLA's fast CPU products want the summed axis last on the left and first on the right, so
-    # the keys and their pull are held transposed.
+    # the keys and their pull are held transposed, behind barriers that stop XLA undoing it.
     columns = keys.T
 
     def product(left: Array, right: Array) -> Array:
@@ -46,12 +46,13 @@ def sweep_all(
         softmax, odds = _softmax(positive, products, scale)
         if on_columns is None:
             return None, (softmax, None)
+        odds = odds.at[own].set(-softmax.mass, unique_indices=True)
         share = (weights / softmax.normaliser)[:, None]
         on_columns += product(jax.lax.optimization_barrier((share * queries).T), odds)
         return on_columns, (softmax, share * product(odds, keys))
 
     softmax, pulls = _scan_blocks(step, (queries, weights, rows), columns, scale, rule, block_size)
-    return softmax, pulls and Pulls(pulls.on_queries, pulls.on_keys.T)
+    return softmax, pulls and Pulls(pulls.on_queries, jax.lax.optimization_barrier(pulls.on_keys).T)
 
 
 def sweep_sampled(
@@ -75,7 +76,7 @@ def sweep_sampled(
         softmax, odds = _softmax(products[:, 0], jnp.where(chosen, products, _LEFT_OUT), scale)
         if on_keys is None:
             return None, (softmax, None)
-        shares = odds * (weights / softmax.normaliser)[:, None]
+        shares = odds.at[:, 0].set(-softmax.mass) * (weights / softmax.normaliser)[:, None]
         on_keys = on_keys.at[listed].add(shares[:, :, None] * queries[:, None, :])
         return on_keys, (softmax, jnp.einsum("qk,qkd->qd", shares, candidates))
 
@@ -110,6 +111,9 @@ def _scan_blocks(
         inputs = jax.tree.leaves((per_query, keys, scale, rule))
         zero = sum(array.ravel()[:0].astype(scale.dtype).sum() for array in inputs)
         on_keys = jnp.broadcast_to(zero, keys.shape)
+    if blocks == 1:
+        on_keys, (softmax, on_queries) = step(on_keys, per_query)
+        return softmax, None if on_keys is None else Pulls(on_queries, on_keys)
     on_keys, outputs = jax.lax.scan(step, on_keys, jax.tree.map(split, per_query))
     softmax, on_queries = jax.tree.map(join, outputs)
     return softmax, None if on_keys is None else Pulls(on_queries, on_keys)
