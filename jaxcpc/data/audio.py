@@ -83,11 +83,13 @@ def _opened(file: Path) -> Iterator[soundfile.SoundFile]:
 
 
 def _read(sound: soundfile.SoundFile, start: int, count: int) -> np.ndarray:
-    if start:
-        sound.seek(start)
-    samples = sound.read(count, dtype="float64", always_2d=True)
-    # An MP3's stated length can be an estimate.
-    slack = sound.samplerate // 5 if sound.format == "MP3" else 0
+    # An MP3 frame borrows bits from earlier ones, so the first frames after a seek are wrong.
+    # Its stated length can be an estimate, too.
+    is_mp3 = sound.format == "MP3"
+    lead, slack = (min(start, 24 * 1152), sound.samplerate // 5) if is_mp3 else (0, 0)
+    if start > lead:
+        sound.seek(start - lead)
+    samples = sound.read(lead + count, dtype="float64", always_2d=True)[lead:]
     if len(samples) + slack < min(count, sound.frames - start):
         raise Damaged("it is cut short")
     if not (abs(samples) < 1e30).all():

@@ -5,7 +5,7 @@ each host reads only its own rows.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -113,7 +113,7 @@ def hold_out(
 
 def prefetch(
     read: Callable[[Item], Result], items: Iterable[Item], *, threads: int = 2
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """`map(read, items)`, worked out a few items ahead. Decoders release the GIL."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxcpc-reader")
     pending: collections.deque[Future[Result]] = collections.deque()

@@ -59,7 +59,8 @@ class ImageFiles(FileSource):
         across, down = min(scale * width, flat.width), min(scale * height, flat.height)
         left, top = place[0] * (flat.width - across), place[1] * (flat.height - down)
         box = left, top, min(left + across, flat.width), min(top + down, flat.height)
-        pixels = np.atleast_3d(flat.resize((width, height), Image.Resampling.BILINEAR, box))
+        resized = flat.resize((width, height), Image.Resampling.BILINEAR, box)
+        pixels = np.atleast_3d(np.asarray(resized))
         if pixels.shape[2] != channels:
             # The plain mean, as the model takes it of arrays.
             pixels = pixels.mean(2, keepdims=True).round().repeat(channels, 2)

@@ -166,8 +166,11 @@ def _label_column(
                 f"{where}, line {line}: there are more cells than titles. "
                 "Put quotes around a label that holds the separator."
             )
-        if "\n" in row[chosen].replace("\r", "\n") and row[chosen].count("\n") > 1:
-            raise ValueError(f"{where}, line {line}: a quote above this line is never closed.")
+        if re.search("[\r\n]", row[chosen] + row[name_column]):
+            raise ValueError(
+                f"{where}, line {line}: a name or label spans several lines, as when a quote "
+                "is never closed. Keep each on one line."
+            )
     return chosen
 
 

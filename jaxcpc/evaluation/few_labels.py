@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxcpc.data.batches import Batches, empty_batch, fill
+from jaxcpc.data.batches import Batch, Batches, empty_batch, fill
 from jaxcpc.data.source import Damaged, Source, describe_damage
 from jaxcpc.models.convolution import Conv
 from jaxcpc.models.image import ImageCPC
@@ -136,12 +136,14 @@ def _phase(
 ) -> None:
     import optax
 
-    graph, params, fixed = nnx.split(classifier, trained, ...)
+    graph, (params, fixed) = nnx.graphdef(classifier), nnx.state(classifier, trained, ...)
     adam = optax.adamw(optax.cosine_decay_schedule(rate, len(steps)), weight_decay=0.1)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), adam)
 
     @jax.jit
-    def step(params: Any, moments: Any, fixed: Any, images: Array, labels: Array, n: int) -> tuple:
+    def step(key: Array, params: Any, moments: Any, fixed: Any, batch: Batch, n: int) -> tuple:
+        images, _, labels = batch
+
         def objective(params: Any) -> Array:
             merged = nnx.merge(graph, params, fixed)
             logits = merged.head(merged.model.grid(images), jax.random.fold_in(key, n))
@@ -155,7 +157,7 @@ def _phase(
     moments = jax.jit(optimizer.init)(params)
     for n in steps:
         batch = batches.read(n, range(batches.size))
-        params, moments, loss = step(params, moments, fixed, batch.inputs, batch.groups, n)
+        params, moments, loss = step(key, params, moments, fixed, batch, n)
         if (n + 1) % 50 == 0 or n == steps[-1]:
             if not np.isfinite(loss):
                 raise FloatingPointError(f"The loss was {loss} at step {n}. Lower learning_rate.")

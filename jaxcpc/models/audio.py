@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcpc.models.convolution import as_product, dense
-from jaxcpc.models.cpc import CPC, Recipe, choose_preset
+from jaxcpc.models.cpc import CPC, Pairs, Recipe, choose_preset
 from jaxcpc.models.layers import GRU, Predictor
 from jaxcpc.models.sequence import CausalEncoder
 
@@ -81,6 +82,14 @@ class AudioCPC(CPC):
             raise ValueError(f"sample_rate must be from 4000 to 192000 Hz, not {sample_rate}.")
         self.preset, self.sample_rate = preset, int(sample_rate)
         super().__init__(*build(self.sample_rate, rngs))
+
+    def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
+        if type(self.encoder) is not CausalEncoder or type(self).encode is not CPC.encode:
+            return super().pairs(batch, lengths, keys)
+        encoder = nnx.clone(self.encoder)
+        for layer in encoder.layers:
+            layer.minimal = True
+        return CPC(encoder, self.context, self.predictor).pairs(batch, lengths, keys)
 
     def recipe(self) -> Recipe:
         if self.preset == "v1":

@@ -1,7 +1,7 @@
 """A convolution that trains quickly on a CPU.
 
-XLA's CPU convolution gradients run far below the machine's matrix-product rate, so on a CPU
-the convolution is written as a matrix product, whose gradients are matrix products too.
+XLA's CPU convolution gradients are slow for few channels and small maps, so on a CPU the
+convolution is written as a matrix product, whose gradients are matrix products too.
 Other back ends keep their own convolution.
 """
 
@@ -15,6 +15,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxcpc.models import winograd
+
 Padding = tuple[tuple[int, int], ...]
 
 
@@ -23,6 +25,7 @@ class Conv(nnx.Module):
 
     It computes in the type of its weights. `gain` is the variance of an output at the start,
     for inputs of unit mean square; 2 suits a ReLU. `padding` keeps size ÷ stride by default.
+    Setting `minimal` on a causal 1-D layer lets it use Winograd's minimal filter.
     """
 
     def __init__(
@@ -37,7 +40,7 @@ class Conv(nnx.Module):
         use_bias: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
-        self.stride = stride
+        self.stride, self.minimal = stride, False
         self.padding = padding or tuple(((size - 1) // 2, size // 2) for size in kernel)
         limit = math.sqrt(3 * gain / (in_features * math.prod(kernel)))
         shape = (*kernel, in_features, out_features)
@@ -49,10 +52,12 @@ class Conv(nnx.Module):
         inputs = inputs.astype(kernel.dtype)
         if kernel.ndim == 2:
             outputs = dense(inputs, kernel)
-        elif jax.default_backend() == "cpu":
-            outputs = as_product(inputs, kernel, self.stride, self.padding)
-        else:
+        elif jax.default_backend() != "cpu":
             outputs = native(inputs, kernel, self.stride, self.padding)
+        elif self.minimal and winograd.suits(inputs, kernel, self.stride):
+            outputs = winograd.causal_convolution(inputs, kernel, self.stride)
+        else:
+            outputs = as_product(inputs, kernel, self.stride, self.padding)
         if self.bias is None:
             return outputs
         return outputs + jnp.broadcast_to(self.bias[...], outputs.shape)
@@ -70,7 +75,7 @@ def uniform(key: Array, shape: tuple[int, ...], limit: float) -> Array:
     return jnp.asarray((generator.random(shape, np.float32) - 0.5) * np.float32(2 * limit))
 
 
-def dense(inputs: Array, matrix: Array) -> Array:
+def dense(inputs: Array, matrix: Array | np.ndarray) -> Array:
     """`inputs @ matrix` as one two-dimensional product, so that its gradients are too."""
     outputs = inputs.reshape(-1, inputs.shape[-1]) @ matrix
     return outputs.reshape(*inputs.shape[:-1], matrix.shape[-1])

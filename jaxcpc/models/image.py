@@ -75,13 +75,18 @@ class Directions(nnx.Module):
     """
 
     def __init__(self, modules: Sequence[nnx.Module]) -> None:
-        self.count = len(modules)
-        states = jax.tree.map(lambda *each: jnp.asarray(np.stack(each)), *map(nnx.state, modules))
+        states = jax.tree.map(_stack, *map(nnx.state, modules))
         self.stacked = nnx.merge(nnx.graphdef(modules[0]), states)
 
     def __call__(self, inputs: Array) -> Array:
         graph, states = nnx.split(self.stacked)
         return jax.vmap(lambda state, each: nnx.merge(graph, state)(each))(states, inputs)
+
+
+def _stack(*arrays: Array) -> Array:
+    """On the host where possible, which compiles nothing."""
+    traced = isinstance(arrays[0], jax.core.Tracer)
+    return jnp.stack(arrays) if traced else jnp.asarray(np.stack(arrays))
 
 
 def _turn(grid: Any, quarters: int) -> Any:
@@ -143,8 +148,8 @@ class ImageCPC(CPC):
     def encode(self, batch: ArrayLike) -> tuple[Array, Array]:
         """Latents (batch, rows, columns, D) and contexts (batch, rows, columns, directions, C)."""
         grid = self.grid(batch)
-        contexts = [_turn(each, -turn) for turn, each in enumerate(self._contexts(grid))]
-        return grid, jnp.stack(contexts, axis=3)
+        contexts = self.context(self._turned(grid))
+        return grid, jnp.stack([_turn(each, -turn) for turn, each in enumerate(contexts)], axis=3)
 
     def grid(self, batch: ArrayLike, keys: Array | None = None) -> Array:
         """Each patch's latent. With `keys`, one an image, the patches are augmented first."""
@@ -167,7 +172,9 @@ class ImageCPC(CPC):
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
         grid, skip = self.grid(batch, keys), self.design.skip
-        predictions = self.predictor(self._contexts(grid)[:, :, : -skip - 1]).swapaxes(0, 1)
+        # The last rows have nothing below them to predict, and no context above them needs them.
+        predictions = self.predictor(self.context(self._turned(grid)[:, :, : -skip - 1]))
+        predictions = predictions.swapaxes(0, 1)
         size, rows, columns, _ = grid.shape
         cells = np.arange(rows * columns).reshape(1, rows, columns)
         turned = np.concatenate([_turn(cells, turn) for turn in range(self.design.directions)])
@@ -196,8 +203,8 @@ class ImageCPC(CPC):
     def arguments(self) -> dict[str, Any]:
         return {"preset": self.preset, "image_shape": list(self.image_shape)}
 
-    def _contexts(self, grid: Array) -> Array:
-        return self.context(jnp.stack([_turn(grid, n) for n in range(self.design.directions)]))
+    def _turned(self, grid: Array) -> Array:
+        return jnp.stack([_turn(grid, turn) for turn in range(self.design.directions)])
 
     def _pixels(self, images: Array) -> Array:
         given, side, channels = images.shape, self.design.side, self.design.channels

@@ -1,6 +1,7 @@
 """The parts that the sequence models share: a norm, the GRU context and the predictor."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ def _gates(state: Array, drive: Array, feedback: Array) -> Array:
 
 
 def _recur_forward(drives: Array, matrix: Array) -> tuple[Array, tuple]:
-    def step(state: Array, drive: Array) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, drive: Array) -> tuple[Array, Any]:
         feedback = state @ matrix
         state = _gates(state, drive, feedback)
         return state, (state, feedback)
@@ -67,7 +68,7 @@ def _recur_backward(saved: tuple, cotangents: Array) -> tuple[Array, Array]:
     states, drives, feedbacks, matrix = saved
     transposed = matrix.T
 
-    def step(carried: Array, inputs: tuple) -> tuple[Array, tuple[Array, Array]]:
+    def step(carried: Array, inputs: tuple) -> tuple[Array, Any]:
         cotangent, *point = inputs
         to_state, to_drive, to_feedback = jax.vjp(_gates, *point)[1](carried + cotangent)
         return to_state + to_feedback @ transposed, (to_drive, to_feedback)

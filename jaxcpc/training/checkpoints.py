@@ -1,7 +1,9 @@
 """Orbax checkpoints: one folder a step, which appears whole or not at all."""
 
+import hashlib
+import json
+import os
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,11 @@ import numpy as np
 from flax import nnx
 
 from jaxcpc.data.source import printable
-from jaxcpc.training.devices import is_first_host, like, to_host
+from jaxcpc.training.devices import is_first_host, like, on_any_host, to_host
 from jaxcpc.training.step import TrainState
 
 KEEP = 2
+_CHECKSUMS = "checksums.json"
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -25,8 +28,15 @@ def save(folder: Path, state: TrainState) -> None:
     """Save, and only then remove older checkpoints."""
     arrays = {name: to_host(leaf) for name, leaf in _named(state).items()}
     step = int(arrays["step"])
+    draft = folder / f"{step}.new"
     try:
-        _checkpointer().save(folder / str(step), {**arrays, "checksum": _checksum(arrays)})
+        _checkpointer().save(draft, arrays)
+        if is_first_host():
+            with open(draft / _CHECKSUMS, "w") as file:
+                json.dump(_checksums(draft), file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(folder / str(step))
     except (OSError, ValueError) as error:  # TensorStore raises ValueError on a full disk.
         clear_unfinished(folder)
         raise OSError(
@@ -37,11 +47,12 @@ def save(folder: Path, state: TrainState) -> None:
         for old in saved_steps(folder)[:-KEEP]:
             (folder / str(old)).rename(folder / f"{old}.old")
         clear_unfinished(folder)
+    on_any_host(False)  # No host goes on before the checkpoint has its name.
 
 
 def clear_unfinished(folder: Path) -> None:
     if is_first_host():
-        for path in [*folder.glob("*.old"), *folder.glob("*.orbax-checkpoint-tmp*")]:
+        for path in [*folder.glob("[0-9]*.old"), *folder.glob("[0-9]*.new*")]:
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -78,15 +89,17 @@ def _named(state: TrainState) -> dict[str, Any]:
 
 def _matched(folder: Path, wanted: dict[str, Any]) -> list[Any]:
     path = folder / str(saved_steps(folder)[-1])
-    remedy = "Move it away to fall back on the checkpoint before it, if there is one."
+    # Orbax may read a damaged array without a word, or fail in a thread of its own.
     try:
-        arrays = dict(_checkpointer().restore(path))
-        intact = arrays.pop("checksum") == _checksum(arrays)
-    except Exception as error:  # Orbax raises plain Exception for an array it cannot read.
-        message = f"The checkpoint {printable(path)} is damaged ({_first_line(error)}). {remedy}"
-        raise ValueError(message) from error
-    if not intact:
-        raise ValueError(f"The checkpoint {printable(path)} fails its checksum. {remedy}")
+        stored = json.loads((path / _CHECKSUMS).read_bytes())
+    except (OSError, ValueError):
+        stored = None
+    if stored != _checksums(path):
+        raise ValueError(
+            f"The checkpoint {printable(path)} is damaged: its files fail their checksums. "
+            "Move it away to fall back on the checkpoint before it, if there is one."
+        )
+    arrays = _checkpointer().restore(path)
     for name, leaf in wanted.items():
         if name not in arrays or arrays[name].shape != to_host(leaf).shape:
             raise ValueError(
@@ -96,11 +109,14 @@ def _matched(folder: Path, wanted: dict[str, Any]) -> list[Any]:
     return [like(leaf, arrays[name]) for name, leaf in wanted.items()]
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    total = 0
-    for name in sorted(arrays):
-        total = zlib.crc32(np.asarray(arrays[name]).tobytes(), total)
-    return np.asarray(total, np.uint32)
+def _checksums(folder: Path) -> dict[str, str]:
+    digests = {}
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file() and path.name != _CHECKSUMS:
+            with open(path, "rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+            digests[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    return digests
 
 
 def _checkpointer() -> Any:

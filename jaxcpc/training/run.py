@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcpc.models.cpc import CPC
@@ -71,7 +72,7 @@ def new_figure(width: float, height: float) -> Any:
 
 def log_row(step: int, split: str, batches: list[CPCMetrics], first_ahead: int) -> dict[str, Any]:
     """The mean over all predictions of some batches."""
-    stacked = CPCMetrics(*map(np.stack, zip(*batches, strict=True)))
+    stacked = jax.tree.map(lambda *each: np.stack(each), *batches)
     counts = np.asarray(stacked.counts, np.float64)
 
     def mean(values: Any, weights: np.ndarray) -> float:

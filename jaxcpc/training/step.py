@@ -55,7 +55,7 @@ def make_step(
 
     check_negatives(negatives)
     check_dtype(dtype)
-    graph, params, buffers = nnx.split(model, nnx.Param, ...)
+    graph, (params, buffers) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
 
     def average(tree: Any) -> Any:
         def mean(leaf: Array) -> Array:
@@ -77,7 +77,7 @@ def make_step(
                 key, model, batch, lengths=lengths, groups=groups, negatives=negatives,
                 axis_name=axis_name,
             )  # fmt: skip
-            return loss, (metrics, nnx.split(model, nnx.Param, ...)[2])
+            return loss, (metrics, nnx.state(model, nnx.Not(nnx.Param)))
 
         gradients, (metrics, buffers) = jax.grad(objective, has_aux=True)(state.params)
         # The mean is right both ways: where JAX tracks what varies, every device already has

@@ -167,7 +167,7 @@ def _group_ids(source: Source, groups: Any, negatives: str | int) -> np.ndarray 
 def _batches(
     model: CPC, source: Source, validation: Any, ids: Any, seed: int, settings: Settings
 ) -> tuple[Batches, Batches | None]:
-    options = {"seed": seed, "size": settings.batch_size, "window": settings.window}
+    options: dict[str, Any] = {"seed": seed, "size": settings.batch_size, "window": settings.window}
     if validation is None or isinstance(validation, numbers.Real):
         share = float(validation or 0)
         if not 0 <= share < 1:

@@ -1,0 +1,74 @@
+import csv
+import io
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxcpc.data.labels import read_labels
+from jaxcpc.data.source import DataWarning
+
+NAMES = ["0.wav", "1.wav", "cats/é, a.wav", "cats/x.wav", "dogs/x.wav"]
+
+
+def read(tmp_path, text, **options):
+    (tmp_path / "labels.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+    return read_labels(tmp_path / "labels.csv", NAMES, **options)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    labels=st.lists(
+        st.sampled_from(["0", "1", "a b", "=ß", 'x;"y', "[/b],"]), min_size=5, max_size=5
+    ),
+    separator=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    top=st.sampled_from([[], [["File", "Label"]], [["My table"], ["", ""], ["clip", "animal"]]]),
+    spelling=st.sampled_from([str, str.upper, "C:\\data\\{}".format, "./{}".format]),
+    swapped=st.booleans(),
+)
+def test_a_table_however_saved_gives_its_labels(
+    tmp_path_factory, labels, separator, encoding, top, spelling, swapped
+):
+    rows = [
+        *top,
+        *reversed([[spelling(n), x] for n, x in zip(NAMES, labels, strict=True)]),
+        ["", ""],
+    ]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(row[:: -1 if swapped else 1] for row in rows)
+    table = read(tmp_path_factory.mktemp("labels"), text.getvalue().encode(encoding))
+    assert table == ([0, 1, 2, 3, 4], labels, None)
+
+
+def test_stems_splits_and_a_chosen_column(tmp_path):
+    stem = unicodedata.normalize("NFD", "é, a")
+    text = f',id,size,kind,Split\n0,"{stem}",3.0,a,Test\n1,cats/x,4,b,train\n2,dogs/x,4,b,train\n'
+    assert read(tmp_path, text, column="size") == ([2, 3, 4], ["3", "4", "4"], [True, False, False])
+
+
+def test_rows_that_cannot_be_used_are_counted(tmp_path):
+    with pytest.warns(DataWarning) as caught:
+        table = read(tmp_path, "file,label\ngone.wav,a\n0.wav,\n1.wav,b\n")
+    assert table.rows == [1]
+    assert ["gone.wav" in str(caught[0].message), "0.wav" in str(caught[1].message)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x.wav,a\n", "line 1: 'x.wav' fits 2 files"),
+        ("0.wav,a\n0.wav,b\n", "line 2.*appears again"),
+        ("file,age,sex\n0.wav,3,f\n", "Cannot tell which column"),
+        ("file,label,split\n0.wav,a,dev\n", "train or test, not 'dev'"),
+        ("file,label\n0.wav,a,b\n", "more cells than titles"),
+        ('file,label\n0.wav,"a\n1.wav,b\n', "never closed"),
+        ("other.wav,a\n", "No row"),
+        ("", "No row"),
+        (b"PK\3\4\0\0", "Save it as CSV"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)

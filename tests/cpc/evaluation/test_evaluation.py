@@ -1,0 +1,89 @@
+import io
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+
+import jaxcpc
+from jaxcpc.evaluation import embedding, linear
+
+
+def test_a_padded_embedding_equals_the_example_alone(monkeypatch):
+    monkeypatch.setattr(embedding, "LONGEST", 32)
+    model = jaxcpc.SequenceCPC(2, stride=2, width=4, rngs=nnx.Rngs(0))
+    long = np.random.default_rng(0).standard_normal((80, 2), np.float32)
+    examples = [long[:41], long[:1], long, 1e3 * long[:60]]
+    together = jaxcpc.embed(model, examples).features
+    np.testing.assert_array_equal(together[:1], jaxcpc.embed(model, examples[:1]).features)
+    contexts = np.asarray(nnx.jit(jaxcpc.SequenceCPC.encode)(model, long.reshape(2, 40, 2))[1])
+    halves = np.hstack([contexts.mean(1), contexts.std(1)])
+    np.testing.assert_allclose(together[[0, 2]], [halves[0], halves.mean(0)], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "data", "message"),
+    [
+        (jaxcpc.ImageCPC, np.full((2, 8, 8), 255.0), "Rescale them"),
+        (jaxcpc.ImageCPC, np.zeros((2, 3, 8, 8)), "channels last"),
+        (jaxcpc.AudioCPC, np.zeros((2, 800, 2)), "must be mono"),
+        (lambda rngs: jaxcpc.TextCPC(9, rngs=rngs), np.full((1, 2, 3), 9), "between 0 and 8"),
+        (lambda rngs: jaxcpc.TextCPC(9, rngs=rngs), ["Some text."], "no words yet"),
+    ],
+)
+def test_data_that_would_give_nonsense_are_refused(build, data, message):
+    with pytest.raises(ValueError, match=message):
+        jaxcpc.embed(build(rngs=nnx.Rngs(0)), data)
+
+
+def test_labels_stay_text_in_the_plot():
+    labels = ["$\\bad{$", "_under", "=1"]
+    figure = jaxcpc.Embeddings(np.eye(3), ["a", "b", "c"], {}).plot(labels)
+    figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == sorted(labels)
+
+
+def test_the_probes_fit_equals_scikit_learns():
+    generator = np.random.default_rng(0)
+    labels = np.arange(90) % 3
+    features = np.float32(generator.normal(size=(90, 4)) + labels[:, None])
+    weights = linear._fit(features, labels, 10.0, np.zeros((5, 3)))
+    expected = LogisticRegression(C=0.1, tol=1e-8).fit(features, labels).coef_.T
+    np.testing.assert_allclose(weights[1:], expected, atol=5e-3)
+
+
+def test_cross_validation_finds_nothing_in_noise_and_reads_a_tiny_signal():
+    generator = np.random.default_rng(0)
+    labels, noise = np.array(["a", "b"] * 50), generator.normal(size=(100, 200))
+    # Three standard errors: a false alarm once in 400.
+    assert abs(jaxcpc.probe(noise, labels).accuracy - 0.5) < 0.15
+    features = np.c_[noise[:, :2], 0 * noise[:, 0], 1e-3 * (labels == "a")]
+    assert jaxcpc.probe(features[:50], labels[:50], features[50:], labels[50:]).accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.ones((3, 2)), [1, 1, 1]), "two different labels"),
+        ((np.ones((3, 2)), [1, 2]), "one label an example"),
+        ((np.full((2, 2), np.nan), [1, 2]), "NaN"),
+        ((np.eye(2), [1, 2], np.eye(2), ["1", "2"]), "No test label"),
+    ],
+)
+def test_a_probe_refuses_bad_input(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jaxcpc.probe(*arguments)
+
+
+def test_fine_tuning_classifies_and_trains_only_its_own_copy_of_the_encoder():
+    digits = load_digits()
+    images, labels = digits.images[:200] / 16, digits.target[:200].astype(str)
+    model = jaxcpc.ImageCPC(image_shape=(8, 8), rngs=nnx.Rngs(0))
+    before = np.array(model.encoder.stem.kernel[...])
+    options = {"frozen_steps": 40, "steps": 5, "batch_size": 20}
+    classifier = jaxcpc.fine_tune(jax.random.key(0), model, images[:100], labels[:100], **options)
+    assert np.mean(classifier.predict(images[100:]) == labels[100:]) > 0.5
+    np.testing.assert_array_equal(model.encoder.stem.kernel[...], before)
+    assert (np.asarray(classifier.model.encoder.stem.kernel[...]) != before).any()
