@@ -139,7 +139,7 @@ def _stage(
 def _first_guess(
     density: FlatDensity, start: Array, data: PyTree, dense: bool
 ) -> tuple[Gaussian, np.ndarray | None]:
-    """The Laplace approximation, with its root, if there is one; or else a small ball at `start`."""
+    """The Laplace approximation and its root, if there is one; or else a ball at `start`."""
     hessian = dense or start.size <= LARGEST_HESSIAN
     search = Search(density, 0.02, method="variational", max_steps=1000, hessian=hessian)
     _, optimum = find_mode(search, start, data)

@@ -27,7 +27,7 @@ def _autocorrelation_time(values: np.ndarray) -> float:
 def _solve(
     posterior: np.ndarray, log_weights: np.ndarray, proposal: np.ndarray
 ) -> tuple[float, float]:
-    """The log normaliser and its error (Frühwirth-Schnatter, 2004), from log ratios at both sets."""
+    """The log normaliser and its error (Frühwirth-Schnatter, 2004), from both log ratios."""
     shares = normalise(log_weights).reshape(posterior.shape)
     value = float(np.median(posterior[shares > 0]))
     size = effective_size(log_weights) / _autocorrelation_time(np.tanh(posterior - value))
@@ -53,7 +53,7 @@ def bridge(
     points: np.ndarray,
     log_weights: np.ndarray,
 ) -> tuple[float, float]:
-    """log ∫ exp(logdensity) and its standard error, from `points` of shape (chains, draws, size)."""
+    """log ∫ exp(logdensity) and its error, from `points` of shape (chains, draws, size)."""
     half, size = points.shape[1] // 2, points.shape[2]
     gaussian = match_gaussian(points[:, :half].reshape(-1, size), normalise(log_weights[:, :half]))
 

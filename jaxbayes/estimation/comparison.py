@@ -48,7 +48,7 @@ def compare(results: Mapping[str, Evidence] | Mapping[str, Loo]) -> Summary:
     `loo` results, `difference_error` pairs the observations, so it is what to judge a gap by.
     `problems` counts those of each result.
 
-    >>> table = compare({"a": Evidence(-12.0, 0.04, "bridge"), "b": Evidence(-10.0, 0.03, "bridge")})
+    >>> table = compare({"a": Evidence(-12.0, 0.04, "smc"), "b": Evidence(-10.0, 0.03, "smc")})
     >>> list(table), round(table["b"]["probability"], 2)
     (['b', 'a'], 0.88)
     """

@@ -143,8 +143,8 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         if not (finite := np.isfinite(block).all(0)).all():
             raise ValueError(
                 f"log_likelihood is not finite for observation "
-                f"{sum(part.shape[1] for part in parts) + finite.argmin()} at some draws, which "
-                "no draw from this posterior could be. Is the fit from another model or other data?"
+                f"{sum(part.shape[1] for part in parts) + finite.argmin()} at some draws, as it "
+                "cannot be in this posterior. Is the fit from another model?"
             )
         for start in range(0, block.shape[1], step):
             rows = np.ascontiguousarray(block[:, start : start + step].T)
@@ -155,13 +155,13 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         worst = ", ".join(map(str, np.argsort(-shapes)[: min(5, bad.sum())]))
         message = (
             f"k̂ is above {weights.pareto_limit(count):.2f} for {bad.sum()} of {bad.size} "
-            f"observations, at worst {shapes.max():.2f} (indices {worst}). They sway the posterior, "
+            f"observations, at worst {shapes.max():.2f} (indices {worst}). They sway the fit, "
             "so elpd is likely too high. Refit without each and use log_predictive, or use a "
             "likelihood with heavier tails."
         )
         problems.append(Problem("pareto_k", message))
     warn(problems)
-    shape = jax.eval_shape(model.log_likelihood, first, data).shape
+    shape = batches.compiled(pointwise, model.log_likelihood).eval_shape(first, data).shape
     return Loo(
         elpd=float(held_out.sum()),
         standard_error=float(np.sqrt(held_out.size) * held_out.std()),

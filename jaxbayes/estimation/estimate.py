@@ -38,7 +38,7 @@ _MESSAGES = {
         "slope: centre and scale the data, or turn on jax_enable_x64."
     ),
     Verdict.UNFINISHED: (
-        "The optimiser ran out of steps with {names} still moving. Raise max_steps, or start closer."
+        "The optimiser ran out of steps with {names} still moving. Raise max_steps."
     ),
 }
 
@@ -127,4 +127,5 @@ class Estimate:
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(line)}</p>" for line in (self._title(), *self.problems))
-        return f'<div class="tex2jax_ignore mathjax_ignore">{notes}{self.summary()._repr_html_()}</div>'
+        table = self.summary()._repr_html_()
+        return f'<div class="tex2jax_ignore mathjax_ignore">{notes}{table}</div>'

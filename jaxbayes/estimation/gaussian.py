@@ -72,7 +72,7 @@ def match_gaussian(points: np.ndarray, shares: np.ndarray) -> Gaussian:
 def evaluate(
     density: FlatDensity, points: np.ndarray, data: PyTree, size: int | None = None
 ) -> np.ndarray:
-    """The flat density at each row, in float64. NaN counts as zero density, as it does in sample."""
+    """The flat density at each row, in float64. NaN counts as zero density, as in `sample`."""
     program = batches.compiled(FlatDensity.__call__, density)
     values = batches.map_draws(program, points.astype(float_dtype()), data, size=size)
     return np.where(values < np.inf, values, -np.inf).astype(np.float64)

@@ -124,7 +124,7 @@ def evidence(
         data: the data that the fit was made from.
         method: `"bridge"` is bridge sampling, or importance sampling if the fit is by `laplace`
             or `variational`. `"laplace"` is Laplace's formula, whose error includes its bias as
-            importance sampling measures it. `"smc"` tempers from a wide distribution around the fit.
+            importance sampling measures it. `"smc"` tempers from a Student's t around the fit.
         draw_prior: with `"smc"`, temper from the prior instead, to find modes that the fit missed.
 
     >>> from jaxbayes import laplace
@@ -194,7 +194,8 @@ def evidence(
         if not result.standard_error < 0.2 or lost > 0.01:
             message = (
                 f"Bridge sampling is unreliable here: its error is {result.standard_error:.2f} and "
-                f'{lost:.0%} of draws lie on an edge of the supports. Take more draws, or use method="smc".'
+                f"{lost:.0%} of draws lie on an edge of the supports. Take more draws, or use "
+                'method="smc".'
             )
             problems.append(Problem("bridge", message))
     warn(problems := problems + result.problems)

@@ -56,7 +56,7 @@ class Objective:
 
     def __init__(self, density: Density, layout: Layout, start: Array, data: PyTree) -> None:
         self._loss, self._layout = compiled(_loss, density), layout
-        self.data = data
+        self._gradient, self.data = compiled(_value_and_gradient, self._loss), data
         self._batch = batch_size(self._loss, start, data)
 
     def fetch(self, arrays: PyTree) -> PyTree:
@@ -81,7 +81,7 @@ class Objective:
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
     def value_and_gradient(self, position: Array) -> tuple[Array, Array]:
-        return self.fetch(compiled(_value_and_gradient, self._loss)(position, self.data))
+        return self.fetch(self._gradient(position, self.data))
 
     def at_rows(self, positions: Array) -> tuple[Array, Array]:
         """The value and the gradient at each row."""
@@ -131,5 +131,5 @@ class HostObjective(Objective):
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((start, key, self.data))):
             return True
         # A model may close over a tracer, which only shows in a result.
-        value, _ = compiled(_value_and_gradient, self._loss)(start, self.data)
+        value, _ = self._gradient(start, self.data)
         return isinstance(value, jax.core.Tracer)

@@ -99,21 +99,22 @@ def minimise(objective: Objective, start: Array, *, max_steps: int, tolerance: f
     resolution = np.finfo(start.dtype).eps * xp.sqrt(
         xp.sum((point.position / scale) ** 2) + 100 * xp.sum((basis / scale[:, None]) ** 2)
     )
-    reach = _reach(xp.maximum(state.distance, resolution), tolerance)
+    reaches = _reaches(xp.maximum(state.distance, resolution), tolerance)
 
     # Moving one coordinate with the others following, each way, blames coordinates one by one.
     profiles = root / xp.linalg.norm(root, axis=1, keepdims=True)
     profiles = xp.concatenate([profiles, -profiles])
-    _, gradients = objective.at_rows(point.position[None] + reach * (profiles @ root.T))
-    response = (gradients - point.gradient[None]) @ basis / reach
-    surprises = xp.linalg.norm(response - profiles, axis=1)
+    moves = xp.concatenate([length * profiles for length in reaches])
+    _, gradients = objective.at_rows(point.position[None] + moves @ root.T)
+    response = (gradients - point.gradient[None]) @ basis
+    surprises = xp.linalg.norm(response - moves, axis=1) / xp.linalg.norm(moves, axis=1)
     return Optimum(
         point=point,
         root=root,
         newton_step=-basis @ (point.gradient @ basis),
         distance=state.distance,
         resolution=resolution,
-        irregular=~xp.all(surprises.reshape(2, -1) < 0.5, axis=0),
+        irregular=~(surprises.reshape(2, 2, -1) < 0.5).all(1).any(0),
         steps=state.steps,
     )
 
@@ -150,10 +151,11 @@ def minimise_without_hessian(
     length = xp.sqrt(xp.abs(direction @ downhill))
     stiffness = objective.hessian_products(position, position[None])[0] @ position
     resolution = np.finfo(start.dtype).eps * xp.sqrt(abs(stiffness))
-    reach = _reach(xp.maximum(size * length, resolution), tolerance)
-    axes = xp.stack([direction, -direction]) / length
-    _, gradients = objective.at_rows(position[None] + reach * axes)
-    regular = xp.all(abs(xp.sum((gradients - point.gradient[None]) * axes, 1) / reach - 1) < 0.5)
+    reaches = _reaches(xp.maximum(size * length, resolution), tolerance)
+    sizes = xp.concatenate([reaches, -reaches])
+    _, gradients = objective.at_rows(position[None] + sizes[:, None] * direction[None] / length)
+    response = (gradients - point.gradient[None]) @ direction / length / sizes
+    regular = (abs(response - 1) < 0.5).reshape(2, 2).all(0).any()
     leading = xp.abs(direction) / (1 + xp.abs(position))
     return Optimum(
         point=point,
@@ -166,6 +168,11 @@ def minimise_without_hessian(
     )
 
 
-def _reach(distance: Array, tolerance: float) -> Array:
-    """How many standard errors out the Hessian must hold: ten Newton steps, within reason."""
-    return namespace(distance).clip(10 * distance, tolerance / 10, 0.3)
+def _reaches(distance: Array, tolerance: float) -> Array:
+    """How many standard errors out the Hessian must hold: ten Newton steps, within reason.
+
+    Holding at a second, longer reach is as good, and shows through a noisy gradient.
+    """
+    xp = namespace(distance)
+    reach = xp.maximum(10 * distance, tolerance / 10)
+    return xp.minimum(xp.stack([reach, 30 * reach]), 0.3)

@@ -1,7 +1,6 @@
 """Predictions from a point estimate or from draws."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxbayes.montecarlo import batches, weights
 from jaxbayes.montecarlo.averages import bind
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import warn
+from jaxbayes.run.memory import memory_limit
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import float_dtype, whole_number
@@ -98,10 +98,7 @@ def _defined(values: np.ndarray) -> np.ndarray:
 def _over_draws(program: Any, items: PyTree, shape: tuple[int, ...], *args: Any) -> PyTree:
     result = program.eval_shape(batches.take(items, 0), *args)
     needed = math.prod(shape) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(result))
-    if (
-        hasattr(os, "sysconf")
-        and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-    ):
+    if needed > memory_limit() / 2:
         raise MemoryError(
             f"A value for each of {math.prod(shape)} draws would take {needed / 1e9:.1f} GB. Pass "
             "draws= to use fewer, or get the mean and sd, in little memory, from "

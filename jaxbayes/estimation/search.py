@@ -70,7 +70,7 @@ def _optimise(search: Search, objective: Objective, start: Array, key: Array) ->
     spreads = np.append(0, np.geomspace(0.5, 4, search.restarts + 2)[1:-1]).astype(start.dtype)
     noise = objective.fetch(jax.random.normal(key, (len(spreads), len(start)), start.dtype))
     constrained = objective.jacobian_slope(start + 1e-3) != 0
-    scale = xp.where(constrained, 0.5, 1 + abs(start))
+    scale = xp.where(constrained, 1, 1 + abs(start))
     optima, scores = objective.map(with_score, start[None] + spreads[:, None] * noise * scale[None])
     return jax.tree.map(lambda x: x[xp.argmin(scores)], optima)
 

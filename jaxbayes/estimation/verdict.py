@@ -61,7 +61,9 @@ def judge(
     negligible = 0.05 + rounding(value)
 
     # Separable data run off inside a cone, which no single coordinate's profile need lie in.
-    joint = xp.stack([position, position - start, optimum.newton_step]) * irregular[None, :]
+    joint = xp.stack([position, position - start, optimum.newton_step])
+    joint = xp.concatenate([joint * irregular[None, :], joint[:2]])
+    first = len(joint)  # where the profiles begin
     downhill = xp.sign(-gradient) * 1e-4 * (1 + abs(position))
     if optimum.root is None:
         directions, nudges = joint, downhill[None, :]
@@ -80,18 +82,18 @@ def judge(
     near, far = changes[: -len(nudges)].reshape(2, 2, -1)
     level = (abs(near) <= negligible) | (stationary & xp.isnan(near))
     rises = ~(near < -negligible) & ((near > negligible) | (far > negligible))
-    # Where both sides pass, as on a gentle slope, the one that rises less is the way out.
-    outward = level & rises[::-1] & ~(far > far[::-1])
+    # A shallow bowl is level close by too, but it rises alike on both sides.
+    outward = level & rises[::-1] & ~(far > 0.1 * xp.fmax(near, far)[::-1])
     one_sided = xp.any(outward, axis=0)
     heading = xp.where(outward[0], 1, -1)[:, None] * directions
 
-    course = heading[xp.argmax(one_sided[:3])]
-    runs = xp.any(one_sided[:3]) & (abs(course) > 0.02 * (1 + abs(position)))
+    course = heading[xp.argmax(one_sided[:first])]
+    runs = xp.any(one_sided[:first]) & (abs(course) > 0.02 * (1 + abs(position)))
     free = xp.zeros_like(irregular)
     if optimum.root is not None:
-        course = xp.where(one_sided[3:], xp.diag(heading[3:]), course)
-        runs = runs | (one_sided[3:] & (abs(course) > 0.02 * (1 + abs(position))))
-        free = xp.all(level[:, 3:], axis=0)
+        course = xp.where(one_sided[first:], xp.diag(heading[first:]), course)
+        runs = runs | (one_sided[first:] & (abs(course) > 0.02 * (1 + abs(position))))
+        free = xp.all(level[:, first:], axis=0)
     exploded = ~stationary & (abs(position) > 1e12 * (1 + abs(start)))
     to_edge = objective.jacobian_slope(position) * course < 0
 
@@ -104,7 +106,7 @@ def judge(
         ((irregular & runs) | exploded, Verdict.RUNAWAY),
         (~stationary & walled & (optimum.steps < max_steps), Verdict.BOUNDARY),
         (irregular & ~free & xp.any(irregular & runs), Verdict.CARRIED),
-        (irregular & (stationary | free), Verdict.UNIDENTIFIED),
+        (irregular & (stationary | (free & (optimum.steps < max_steps))), Verdict.UNIDENTIFIED),
         (irregular | behind, unfinished),
     ]
     verdicts = xp.zeros(position.shape, np.int32)

@@ -3,52 +3,67 @@
 A host loop runs over batches of one size, chosen from the widest array that the function makes.
 """
 
-import functools
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
+from jaxbayes.target.identity import ProgramCache
 from jaxbayes.target.trees import Array, PyTree
 
 _BUDGET = 2**22  # elements in a batch's widest array
+_PROGRAMS = ProgramCache(32)
 
 
-class _Static:
-    """A cache key that compares by value where it can, and otherwise by identity."""
+class Program:
+    """A jitted function. As a fixed argument of another program, it is known by its identity."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            self.key = hash(value), type(value), value
-        except TypeError:
-            self.key = id(value), type(value), None
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._jitted = jax.jit(function)
+        self.eval_shape, self.trace = self._jitted.eval_shape, self._jitted.trace
 
-    def __hash__(self) -> int:
-        return self.key[0]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self.key == other.key
+    def __call__(self, *args: Any) -> Any:
+        return self._jitted(*args)
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(function: Callable[..., Any], *static: _Static) -> Any:
-    return jax.jit(lambda *args: function(*(item.value for item in static), *args))
+def _take_apart(value: Any, structures: list[Any]) -> Any:
+    """Our own containers as lists, their tree structures set aside to be compared by value."""
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        structures.append(value)
+        return None
+    if isinstance(value, tuple):
+        return [_take_apart(item, structures) for item in value]
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxbayes."):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return [type(value), _take_apart(fields, structures)]
+    return value
 
 
-def compiled(function: Callable[..., Any], *static: Any) -> Any:
-    """`jit` with fixed leading arguments, in a cache that forgets old closures."""
-    return _compiled(function, *map(_Static, static))
+def compiled(function: Callable[..., Any], *static: Any) -> Program:
+    """`jit` with fixed leading arguments, reused until anything that they reach has changed."""
+    structures: list[Any] = []
+    identity = _take_apart((function, *static), structures), tuple(structures)
+
+    def traced(*args: Any) -> Any:
+        # Tracing may change what a function reaches, such as a counter, so file it again after.
+        with _PROGRAMS.entry(*identity):
+            return function(*static, *args)
+
+    with _PROGRAMS.entry(*identity) as entry:
+        if not entry:
+            entry["program"] = Program(traced)
+        return entry["program"]
 
 
 def _widest(jaxpr: Any) -> int:
     widest = 1
     for equation in jaxpr.eqns:
         sizes = [math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars]
-        inner = [getattr(p, "jaxpr", p) for p in jax.tree.leaves(equation.params)]
-        widest = max([widest, *sizes, *(_widest(j) for j in inner if hasattr(j, "eqns"))])
+        widest = max([widest, *sizes, *map(_widest, core.jaxprs_in_params(equation.params))])
     return widest
 
 
@@ -116,9 +131,9 @@ def typed_key(key: Array) -> Array:
     """A key of either of JAX's kinds as a typed one, or an error that shows how to make one."""
     if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key)
-    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.shape == ():
-            return key
+    typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if typed and key.shape == ():
+        return key
     raise TypeError(
         f"key must be one random key, such as jax.random.key(0), but it is {key!r:.60}."
     )

@@ -18,6 +18,8 @@ import numpy as np
 from jaxbayes.kernels import Kernel, protocol
 from jaxbayes.montecarlo import batches
 from jaxbayes.results.problems import SamplingWarning
+from jaxbayes.run.native import set_up_program
+from jaxbayes.run.sampling import sample
 from jaxbayes.target import Model, Target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
@@ -100,9 +102,9 @@ def check_kernel(
     simulate: Callable[[Array, PyTree], PyTree],
     *,
     supports: PyTree = None,
-    chains: int = 2000,
-    rounds: int = 4,
-    steps: int = 5,
+    chains: int = 10_000,
+    rounds: int = 10,
+    steps: int = 3,
     false_alarm: float = 1e-3,
 ) -> Calibration:
     """Geweke's (2004) joint test that a kernel leaves the posterior invariant.
@@ -158,11 +160,11 @@ def check_kernel(
         path = jax.lax.scan(run_round, protocol.as_position(draw_prior(keys[0])), keys[1:])[1]
         return jax.tree.map(lambda x: jnp.stack([x[0, 0], x[-1, 1]]), path[0]), path[1]
 
-    ends, densities = jax.device_get(
-        jax.jit(lambda key: jax.vmap(run_chain)(jax.random.split(key, chains)))(
-            batches.typed_key(key)
-        )
-    )
+    def run(key: Array) -> Any:
+        return jax.vmap(run_chain)(jax.random.split(key, chains))
+
+    key = batches.typed_key(key)
+    ends, densities = jax.device_get(set_up_program(run, key)(key))
     if not np.isfinite(densities[:, 0, 0]).mean() > 0.99:
         raise ValueError(
             "logdensity is not finite at parameters from draw_prior and data from simulate. "
@@ -178,7 +180,10 @@ def _compare_ends(ends: PyTree, densities: np.ndarray, false_alarm: float) -> Ca
     # Within a round the data stay, so the density is compared there, and summed over rounds.
     density = scores.pop("the log-density")
     scores = {name: values.reshape(-1, 2) for name, values in scores.items()}
-    statistics = {"the log-density": density.sum(1)}
+    statistics = {
+        "the log-density": density.sum(1),
+        "spread of the log-density": (density**2).sum(1),
+    }
     for number, (name, values) in enumerate(scores.items()):
         statistics |= {f"mean of {name}": values, f"spread of {name}": values**2}
         for other in list(scores)[:number] if number < _MOST_PAIRED else []:
@@ -219,10 +224,9 @@ def check_model(
     For each simulated data set it runs `sample`, which compiles once for them all, and ranks the
     true parameters and their log-density among the draws. The ranks are uniform if the density
     agrees with `draw_prior` and `simulate`, and the sampler explores it. The arguments are those
-    of `check_kernel`, and `draws` is the length of each of two chains.
+    of `check_kernel`, and `draws` is the length of each of two chains. They should be worth about
+    a hundred independent draws together, so give a slow kernel more.
     """
-    from jaxbayes.run import sample
-
     simulations, key = whole_number("simulations", simulations, 20), batches.typed_key(key)
     _check_false_alarm(false_alarm)
 

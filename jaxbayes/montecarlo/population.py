@@ -47,17 +47,29 @@ def _split_off_tunings(state: PyTree) -> tuple[PyTree, list[Tuning]]:
     return _with_tunings(state, [None] * len(tunings)), tunings
 
 
-def _init(kernel: Kernel, make_target: MakeTarget, positions: PyTree, args: PyTree) -> Any:
+def _map(function: Callable[..., Any], most: int, *items: PyTree) -> Any:
+    """`vmap` over at most `most` items at once. Batches that divide evenly compile once."""
+    count = batches.count_of(items)
+    if count <= most:
+        return jax.vmap(function)(*items)
+    size = next(size for size in range(most, 0, -1) if count % size == 0)
+    return jax.lax.map(lambda item: function(*item), items, batch_size=size)
+
+
+def _init(
+    kernel: Kernel, make_target: MakeTarget, batch: int, positions: PyTree, args: PyTree
+) -> Any:
     def one(position: PyTree) -> Any:
         return _split_off_tunings(kernel.init(make_target(args), position))
 
-    states, tunings = jax.vmap(one)(positions)
+    states, tunings = _map(one, batch, positions)
     return states, batches.take(tunings, 0)
 
 
 def _step(
     kernel: Kernel,
     make_target: MakeTarget,
+    batch: int,
     seed: Array,
     states: PyTree,
     tunings: list[Tuning],
@@ -71,7 +83,7 @@ def _step(
         return state, [jnp.log(tuning.step_size) for tuning in adapted]
 
     keys = jax.random.split(jax.random.key(seed), batches.count_of(states))
-    states, asked = jax.vmap(one)(keys, states)
+    states, asked = _map(one, batch, keys, states)
     return states, [jnp.nanmean(values) for values in asked]
 
 
@@ -95,10 +107,10 @@ class Population:
     """Particles under a target, `make_target(args)`, that changes from time to time."""
 
     def __init__(
-        self, kernel: Kernel, make_target: MakeTarget, generator: np.random.Generator
+        self, kernel: Kernel, make_target: MakeTarget, batch: int, generator: np.random.Generator
     ) -> None:
-        self._init = batches.compiled(_init, kernel, make_target)
-        self._step = batches.compiled(_step, kernel, make_target)
+        self._init = batches.compiled(_init, kernel, make_target, batch)
+        self._step = batches.compiled(_step, kernel, make_target, batch)
         self._generator = generator
         self._tunings: list[Tuning] = []
 

@@ -101,10 +101,12 @@ def temper(
 ) -> Fit:
     """Carry draws from the path's start to its end. Problems are listed, not warned of."""
     generator, count = batches.host_generator(key), batches.count_of(positions)
-    population, dtype = Population(kernel, path, generator), jax.dtypes.canonicalize_dtype(float)
+    ends, dtype = batches.compiled(Path.ends, path), jax.dtypes.canonicalize_dtype(float)
+    batch = batches.batch_size(ends, batches.take(positions, 0), data)
+    population = Population(kernel, path, batch, generator)
 
     def evaluate(positions: PyTree) -> tuple[np.ndarray, np.ndarray]:
-        start, end = batches.map_draws(batches.compiled(Path.ends, path), positions, data)
+        start, end = batches.map_draws(ends, positions, data)
         if not np.isfinite(start[end > -np.inf]).all():
             raise ValueError(
                 "log_proposal, or the model's log_prior, is not finite at a particle. It must "
@@ -233,7 +235,7 @@ def smc(
     supports: PyTree = None,
     kernel: Kernel | None = None,
     chains: int = 8,
-    draws: int = 500,
+    draws: int = 2000,
     steps: int | None = None,
     ess_fraction: float = 0.7,
 ) -> Fit:
