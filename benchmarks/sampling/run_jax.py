@@ -122,7 +122,9 @@ def _blackjax(key: jax.Array, logdensity: Any, start: jax.Array, metric: str, dr
     else:
         warmup = blackjax.window_adaptation(blackjax.nuts, logdensity, metric == "diagonal")
     warmup_key, key = jax.random.split(key)
-    (state, tuning), history = warmup.run(warmup_key, start, WARMUP)
+    (_, tuning), history = warmup.run(warmup_key, start, WARMUP)
+    # The low-rank warm-up hands back an estimated centre, which can lie far out in the tails.
+    state = jax.tree.map(lambda leaf: leaf[-1], history.state)
     kernel = blackjax.nuts(logdensity, **tuning)
 
     def step(state: Any, key: jax.Array) -> tuple:

@@ -15,7 +15,8 @@ MODULES = {
     if '__name__ == "__main__"' in path.read_text(encoding="utf-8")
 }
 QUICK = ["tick", "info_nce"]
-SPEED = [*QUICK, "growth", "kernels", "estimation", "cpc_step", "lda", "bpmf"]
+_TIMED = {*QUICK, "growth", "kernels", "estimation", "cpc_step", "lda", "bpmf"}
+SPEED = [name for name in MODULES if name in _TIMED]
 """What a full run includes. The other slices train models for long, and run only when named."""
 
 

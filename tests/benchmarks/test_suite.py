@@ -96,8 +96,17 @@ def test_a_bad_request_is_refused_and_loses_nothing(arguments, message, tmp_path
     assert len(report.collect(tmp_path)) == 2
 
 
-def test_the_default_slices_exist():
-    assert set(slices.SPEED) <= set(slices.MODULES)
+def test_a_slice_runs_alone_and_its_failure_fails_the_suite(tmp_path, jobs, monkeypatch):
+    def run_module(module, arguments, limit, output):
+        output.append(f"{module} {arguments}")
+        return "exit status 1: wrong"
+
+    monkeypatch.setattr(slices, "run_module", run_module)
+    assert main(["info_nce", "--quick", "--out", str(tmp_path)]) == 1
+    text = (tmp_path / "results.md").read_text()
+    assert "benchmarks.info_nce ['--quick']" in text
+    assert "Failed: exit status 1: wrong" in text
+    assert not jobs
 
 
 def test_a_job_that_hangs_or_fails_is_reported():
