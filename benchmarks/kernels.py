@@ -146,9 +146,7 @@ def gibbs_speed(seeds: int, draws: int) -> bool:
     runs = [
         [_fresh(_spike_and_slab, name, seed, draws) for name in samplers] for seed in range(seeds)
     ]
-    print(
-        "\n| spike and slab | seconds | least ESS | ESS a second | ours ÷ this |\n|---|---|---|---|---|"
-    )
+    print("\n| sampler | seconds | least ESS | ESS a second | ours ÷ this |\n|---|---|---|---|---|")
     agree, rates = True, []
     for name, own in zip(samplers, zip(*runs, strict=True), strict=True):
         seconds, ess = (np.median([run[column] for run in own]) for column in (0, 1))

@@ -160,11 +160,8 @@ def learn(
     if gradients is not None:
         before, after = old.misfit(*latest), new.misfit(*latest)
         if policy.cautious and np.isfinite(before + after):
-            # In low dimension, 0.8 puts the step near the edge of stability, where any change of
-            # curvature diverges. In high dimension the summed energy error keeps it well below.
-            ceiling = np.interp(np.log10(size), [1.3, 2.5], [0.95, 0.85])
             misfit = new.misfit(draws, gradients)
-            target = _fill(target, np.interp(misfit, [1.02, 1.06], [0.8, ceiling]))
+            target = _fill(target, _careful_target(misfit, history.logdensity[arrived], size))
         settled = bool(
             not lagging.any()
             and elapsed >= (40 if before < 1.03 else 100)
@@ -180,6 +177,19 @@ def learn(
     )
     state = state._replace(tuning=tuning)
     return _with_length(state, history, lagging, elapsed), Verdict(settled, lagging)
+
+
+def _careful_target(misfit: float, logdensities: np.ndarray, size: int) -> float:
+    """The acceptance rate to aim for: 0.8 for a Gaussian, and more where curvature varies.
+
+    In low dimension 0.8 puts the step near the edge of stability, where a mild change of curvature
+    diverges; in high dimension the summed energy error keeps it well below. A funnel, whose
+    log-density varies far more than a Gaussian's, is not cured by smaller steps: they would only
+    hide the divergences that report it.
+    """
+    ceiling = np.interp(np.log10(size), [1.3, 2.5], [0.94, 0.85])
+    ceiling = np.interp(logdensities.var(dtype=float) / (1 + size / 2), [1.8, 2.5], [ceiling, 0.8])
+    return float(np.interp(misfit, [1.02, 1.06], [0.8, ceiling]))
 
 
 def _own_geometry(

@@ -6,6 +6,7 @@ times a symmetric correction, which is absent, dense, or the identity plus a few
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,14 +41,24 @@ class LowRank(NamedTuple):
     blocks: Array
 
     def apply(self, vector: Array, inverse: bool) -> Array:
-        def add(block: Array, result: Array) -> Array:
-            directions, stretch = (
-                lax.dynamic_index_in_dim(x, block, keepdims=False) for x in self[:2]
-            )
-            extra = (1 / stretch if inverse else stretch) - 1
-            return result + _dot(extra * _dot(directions, vector), directions)
+        stretch = 1 / self.stretch if inverse else self.stretch
+        return _stretched(self._replace(stretch=stretch), vector)
 
-        return lax.fori_loop(jnp.zeros_like(self.blocks), self.blocks, add, vector)
+
+@jax.custom_vjp
+def _stretched(matrix: LowRank, vector: Array) -> Array:
+    def add(block: Array, result: Array) -> Array:
+        directions, stretch = (lax.dynamic_index_in_dim(x, block, 0, False) for x in matrix[:2])
+        return result + _dot((stretch - 1) * _dot(directions, vector), directions)
+
+    return lax.fori_loop(jnp.zeros_like(matrix.blocks), matrix.blocks, add, vector)
+
+
+# JAX cannot reverse a loop of run-time length, but a symmetric map is its own transpose.
+_stretched.defvjp(
+    lambda matrix, vector: (_stretched(matrix, vector), matrix),
+    lambda matrix, cotangent: (None, _stretched(matrix, cotangent)),
+)
 
 
 class Metric(NamedTuple):

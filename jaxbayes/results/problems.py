@@ -1,6 +1,7 @@
 """What a careful analyst would object to in a run, each with its count and its remedy."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -31,9 +32,12 @@ class Problem(str):
 
 def warn(problems: Iterable[str]) -> None:
     """Warn once for each problem, at the line of the user's code that made the call."""
-    package, frame, level = str(Path(__file__).parents[1]), inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+    package, frame = f"{Path(__file__).parents[1]}{os.sep}", inspect.currentframe()
+    depth = level = 1
+    while frame is not None:
+        depth += 1
+        level = depth if frame.f_code.co_filename.startswith(package) else level
+        frame = frame.f_back
     for problem in problems:
         warnings.warn(str(problem), SamplingWarning, stacklevel=level)
 

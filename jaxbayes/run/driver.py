@@ -63,7 +63,7 @@ def initial_states(
         return pack(state)
 
     if "init" not in programs:
-        programs["init"] = native.compile_once(init, data, chain_of(positions, 0))()
+        programs["init"] = native.set_up_program(init, data, chain_of(positions, 0))
     chains = len(jax.tree.leaves(positions)[0])
     return stack([to_host(programs["init"](data, chain_of(positions, c))) for c in range(chains)])
 
@@ -127,6 +127,6 @@ def run_kernel(
             program, data, chain_seeds(words, chains), Moment(states, plan, goal=draws), thin
         )
         loop.resume(saver)
-        program.compile(data, states)
+        program.lower(data, states).compile()
     loop.run(ProgressBar(label, progress), saver)
     return Run(*loop.stored(), loop.moment.states, loop.interrupted)

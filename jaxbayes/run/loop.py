@@ -17,6 +17,7 @@ from jaxbayes.run.stepping import Records, Stepper, join
 from jaxbayes.target.trees import PyTree
 
 _CHUNK_SECONDS = 0.25
+_BRIEF_SECONDS = 0.005
 
 
 class Moment(NamedTuple):
@@ -64,7 +65,7 @@ class Loop:
         self.interrupted = False
         self._example = program.example(data, moment.states)[:2]
         self._store: PyTree = None
-        self._steps_a_chunk = 1.0
+        self._steps_a_chunk, self._rate = 1.0, 0.0
         self._reserve(moment.goal)
 
     def _reserve(self, rows: int) -> None:
@@ -101,12 +102,13 @@ class Loop:
         count = int(np.clip(self._steps_a_chunk // (thin or 1), 1, most))
         rows, apart = (count, thin) if thin else (1, count)
         started = time.perf_counter()
-        result = self.program.advance(self.data, states, self.seeds, first, rows, apart)
-        rate = rows * apart / (time.perf_counter() - started)
+        brief = rows * apart < self._rate * _BRIEF_SECONDS
+        result = self.program.advance(self.data, states, self.seeds, first, rows, apart, brief)
+        self._rate = rows * apart / (time.perf_counter() - started)
         if self.program.placement.spans_hosts:  # Clocks differ, and hosts must make the same calls.
             self._steps_a_chunk = 100
         else:
-            self._steps_a_chunk = min(rate * _CHUNK_SECONDS, 20 * max(self._steps_a_chunk, 1))
+            self._steps_a_chunk = min(self._rate * _CHUNK_SECONDS, 20 * max(self._steps_a_chunk, 1))
         return result
 
     def _warm(self, bar: ProgressBar) -> None:

@@ -8,6 +8,7 @@ NUTS gradient ten times cheaper and compilation three times shorter.
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -133,16 +134,34 @@ def options(found: Survey, *, native: bool = False, once: bool = False) -> dict[
     return chosen
 
 
-def compile_once(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    """Trace a set-up program now, and return a call that compiles it as quickly as can be."""
+class Program:
+    """A lowered program, which compiles when asked, in any thread, and only once."""
+
+    def __init__(
+        self, lowered: Any, chosen: dict[str, Any], plain: Any, *, witnessed: bool = False
+    ) -> None:
+        """`plain` is the traced program to fall back on if this XLA refuses the options or mark."""
+        self._recipe: Any = (lowered, chosen, plain)
+        self._witnessed, self._lock = witnessed, threading.Lock()
+
+    def compile(self) -> None:
+        with self._lock:
+            if self._recipe is not None:
+                lowered, chosen, plain = self._recipe
+                try:
+                    self._compiled = lowered.compile(chosen)
+                except jax.errors.JaxRuntimeError:
+                    self._compiled, self._witnessed = plain.lower().compile(), False
+                self._recipe = None
+
+    def __call__(self, *args: Any) -> Any:
+        self.compile()
+        result = self._compiled(*args)
+        return result[0] if self._witnessed else result
+
+
+def set_up_program(function: Callable[..., Any], *args: Any) -> Program:
+    """A program that runs only a few times, and so should compile as quickly as can be."""
     traced = jax.jit(function).trace(*args)
-    lowered, found = traced.lower(), survey(traced.jaxpr)
-    chosen = options(found, once=True) if jax.default_backend() == "cpu" else {}
-
-    def compile_it() -> Any:
-        try:
-            return lowered.compile(chosen)
-        except jax.errors.JaxRuntimeError:  # This XLA does not know an option.
-            return lowered.compile()
-
-    return compile_it
+    chosen = options(survey(traced.jaxpr), once=True) if jax.default_backend() == "cpu" else {}
+    return Program(traced.lower(), chosen, traced)

@@ -17,6 +17,7 @@ from jaxbayes.adaptation.tuner import History
 from jaxbayes.kernels import trajectory
 from jaxbayes.kernels.continuous import ContinuousState, Tuning
 from jaxbayes.kernels.trajectory import Draw, Noise, Tree
+from jaxbayes.run.native import Program
 from jaxbayes.run.placement import Placement, chain_of, to_host
 from jaxbayes.run.stepping import BUFFER_BYTES, Records, join
 from jaxbayes.target import Layout
@@ -70,7 +71,7 @@ class NutsProgram:
         self._keep = keep and jax.jit(jax.vmap(jax.vmap(lambda position: keep(position))))
         room = BUFFER_BYTES * min(placement.chains, 64) // placement.chains
         self.capacity = int(np.clip(room // (4 * (3 * layout.size + _SCALARS)), 4, 512))
-        self._program = None
+        self._program: Any = None
 
     def chunk(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
         """One chain's program: draws `first` to `last` of a block of noise."""
@@ -134,13 +135,14 @@ class NutsProgram:
         draw = Draw(states.point, states.gradient, states.logdensity, states.logdensity)
         return draw, states.tuning, noise
 
-    def compile(self, data: PyTree, states: ContinuousState) -> None:
-        """Compile, unless that has been done."""
+    def lower(self, data: PyTree, states: ContinuousState) -> Program:
+        """The program, which is traced only the first time."""
         if self._program is None:
             noise = self._noise(np.zeros((len(states.point), 2), int), 0, 0, states.point.dtype)
             function = self.ticks if self.placement.batched else self.chunk
             shared = (data, *np.zeros(2, np.int32))
-            self._program = self.placement.compile(function, shared, self._own(states, noise))
+            self._program = self.placement.lower(function, shared, self._own(states, noise))
+        return self._program
 
     def example(self, data: PyTree, states: ContinuousState) -> Records:
         """The shapes of one draw's record."""
@@ -148,7 +150,14 @@ class NutsProgram:
         return chain_of(chain_of(self._records(rows, 0, 1, states.tuning), 0), 0)
 
     def advance(
-        self, data: PyTree, states: Any, seeds: np.ndarray, first: int, rows: int, thin: int
+        self,
+        data: PyTree,
+        states: Any,
+        seeds: np.ndarray,
+        first: int,
+        rows: int,
+        thin: int,
+        brief: bool,
     ) -> tuple[ContinuousState, Records]:
         """Take `rows` draws, `thin` steps apart, from step `first` on."""
         size, step, end, parts = self._layout.size, first, first + rows * thin, []
@@ -157,7 +166,7 @@ class NutsProgram:
             high = min(self.capacity, low + end - step)
             own = self._own(states, self._noise(seeds, block, high, states.point.dtype))
             shared = (data, *np.array([low, high], np.int32))
-            step_size, buffer = self.placement.call(self._program, shared, own)
+            step_size, buffer = self.placement.call(self._program, shared, own, brief=brief)
             states = states._replace(
                 point=buffer[:, high - 1, :size].copy(),
                 gradient=buffer[:, high - 1, size : 2 * size].copy(),

@@ -4,11 +4,11 @@ On a CPU a few chains each run the one-chain program on a thread, which uses eve
 branches, and lets no chain wait. Everywhere else chains are vmapped within a device.
 """
 
-import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -17,13 +17,14 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxbayes.run import native
+from jaxbayes.run.native import Program
 from jaxbayes.target import prepare_data
 from jaxbayes.target.trees import PyTree, named_leaves
 
 _MOST_THREADED = 32  # With more chains than this, SIMD across chains beats threads.
 
 
-@functools.cache
+@cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool for each process, since threads do not survive a fork."""
     return ThreadPoolExecutor(_MOST_THREADED, thread_name_prefix="jaxbayes")
@@ -165,34 +166,36 @@ class Placement:
         )
         return jax.tree.map(lambda leaf: _put(leaf[index] if extra else leaf, sharding), own)
 
-    def compile(self, function: Callable[..., Any], shared: PyTree, own: PyTree) -> Any:
-        """Compile `function(shared, own)`: for a device's chains if `batched`, else for one."""
-        function, own_arguments = jax.jit(function), self._arguments(own)
+    def lower(self, function: Callable[..., Any], shared: PyTree, own: PyTree) -> Program:
+        """Trace `function(shared, own)`: for a device's chains if `batched`, and else for one."""
+        function, arguments = jax.jit(function), (shared, self._arguments(own))
 
-        def whole(function: Callable[..., Any]) -> Callable[..., Any]:
+        def whole(function: Callable[..., Any]) -> Any:
             if self.batched or self.threaded:
-                return self._spread(function)
-            return self._spread(lambda shared, own: lax.map(lambda x: function(shared, x), own))
+                return jax.jit(self._spread(function))
+            return jax.jit(
+                self._spread(lambda shared, own: lax.map(partial(function, shared), own))
+            )
 
-        traced = jax.jit(whole(function)).trace(shared, own_arguments)
-        if self.on_cpu:
-            found = native.survey(traced.jaxpr)
-            try:
-                if found.emitted and found.small and not self.data_is_split:
-                    marked = jax.jit(whole(native.as_one_function(function)))
-                    options = native.options(found, native=True)
-                    program = marked.lower(shared, own_arguments).compile(options)
-                    return lambda *args: program(*args)[0]
-                return traced.lower().compile(native.options(found))
-            except jax.errors.JaxRuntimeError:  # This XLA cannot; the plain way always works.
-                pass
-        return traced.lower().compile()
+        traced = whole(function).trace(*arguments)
+        found = native.survey(traced.jaxpr)
+        if self.on_cpu and found.emitted and found.small and not self.data_is_split:
+            lowered = whole(native.as_one_function(function)).lower(*arguments)
+            return Program(lowered, native.options(found, native=True), traced, witnessed=True)
+        return Program(traced.lower(), native.options(found) if self.on_cpu else {}, traced)
 
-    def call(self, program: Any, shared: PyTree, own: PyTree) -> PyTree:
-        """Run a compiled program. The result has a leading axis of chains, and is on the host."""
+    def call(self, program: Program, shared: PyTree, own: PyTree, *, brief: bool) -> PyTree:
+        """Run a program. The result has a leading axis of chains, and is on the host.
+
+        A `brief` call is not worth the handing over to threads.
+        """
+        program.compile()
         if not self.threaded:
             result = to_host(program(shared, self._arguments(own)))
             return jax.tree.map(lambda leaf: leaf[: self.chains], result)
+
+        if brief:
+            return stack([program(shared, chain_of(own, chain)) for chain in range(self.chains)])
 
         def run(chain: int) -> PyTree:
             return to_host(program(shared, chain_of(own, chain)))
@@ -208,4 +211,4 @@ def chain_of(tree: PyTree, chain: int) -> PyTree:
 
 def stack(trees: Sequence[PyTree]) -> PyTree:
     """The chains' trees as one."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    return jax.tree.map(lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves]), *trees)

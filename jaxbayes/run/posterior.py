@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.adaptation import warmup as adaptation
 from jaxbayes.kernels import protocol
-from jaxbayes.kernels.continuous import ContinuousState
+from jaxbayes.kernels.continuous import ContinuousState, Tuning
 from jaxbayes.kernels.no_u_turn import NUTS
 from jaxbayes.kernels.protocol import Kernel
 from jaxbayes.run import native, settings, starts
 from jaxbayes.run.driver import PROGRAMS, initial_states, signature
 from jaxbayes.run.nuts_program import NutsProgram
-from jaxbayes.run.placement import Placement, chain_of, stack, to_host
+from jaxbayes.run.placement import Placement, chain_of, in_background, stack, to_host
 from jaxbayes.run.stepping import Stepper
 from jaxbayes.target import Layout, Model, Target, checks, prepare_data, prepare_position
 from jaxbayes.target.density import LogDensity
@@ -79,10 +80,10 @@ class Posterior:
             jax.default_matmul_precision(precision),
         ):
             if not self._programs:
-                self._build()
+                self._build(tuned)
             yield
 
-    def _build(self) -> None:
+    def _build(self, tuned: bool) -> None:
         # The programs outlive this object, so they must not hold it, or its data.
         logdensity, supports, layout, select = (
             self.logdensity,
@@ -120,7 +121,14 @@ class Posterior:
             built["program"] = NutsProgram(probe, layout, select, self.placement)
             start = self._point(self.position)
         with checks.hints():
-            built["probe"] = native.compile_once(probe, self.data, start)()
+            built["probe"] = native.set_up_program(probe, self.data, start)
+        if layout is not None:  # The sampler is traced while the check of the start compiles.
+            compiling = in_background(built["probe"].compile)
+            zeros = np.zeros_like(start)
+            state = ContinuousState(None, zeros, zeros.sum(), zeros, self._first_tuning())
+            states = adaptation.begin(stack([state] * self.placement.chains), int(tuned))[1]
+            built["program"].lower(self.data, states)
+            compiling.result()
 
     @property
     def program(self) -> Stepper | NutsProgram:
@@ -138,11 +146,15 @@ class Posterior:
             return to_host(self._programs["probe"](self.data, position)), None
         return to_host(self._programs["probe"](self.data, self._point(position)))
 
+    def _first_tuning(self) -> Tuning:
+        assert isinstance(self.kernel, NUTS) and self.layout is not None
+        return self.kernel.first_tuning(self.layout.size, float_dtype())
+
     def _states(self, positions: PyTree) -> PyTree:
         if self.layout is None:
             target = self._programs["target"]
             return initial_states(self._programs, self.kernel, target, self.data, positions)
-        tuning = self.kernel.first_tuning(self.layout.size, float_dtype())  # type: ignore[attr-defined]
+        tuning = self._first_tuning()
         each = [chain_of(positions, c) for c in range(len(jax.tree.leaves(positions)[0]))]
         return stack(
             [ContinuousState(None, self._point(p), *self._evaluate(p), tuning) for p in each]

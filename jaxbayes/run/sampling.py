@@ -115,7 +115,7 @@ def sample(
             described |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
             saver = Checkpoint(checkpoint, described | identity, jax.process_index() == 0)
         loop.resume(saver)
-        posterior.program.compile(posterior.data, states)
+        posterior.program.lower(posterior.data, states).compile()
     loop.run(ProgressBar("Sampling", progress), saver, goal.next)
     return _finish(loop, posterior, identity, goal)
 
@@ -156,7 +156,7 @@ def extend(
         loop = Loop(posterior.program, posterior.data, seeds, moment, saved["thin"])
         names = loop.stored()[1]
         loop.put(0, rows, jax.tree.leaves((fit.draws, {name: fit.stats[name] for name in names})))
-        posterior.program.compile(posterior.data, states)
+        posterior.program.lower(posterior.data, states).compile()
     loop.run(ProgressBar("Sampling", progress))
     return _finish(loop, posterior, saved["identity"], _Goal(None, None, None, draws))
 

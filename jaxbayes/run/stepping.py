@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxbayes.adaptation import warmup
 from jaxbayes.kernels.protocol import Kernel, merge_infos
+from jaxbayes.run.native import Program
 from jaxbayes.run.placement import Placement, chain_of
 from jaxbayes.target import Target
 from jaxbayes.target.trees import Array, PyTree, plain_path
@@ -96,7 +97,8 @@ class Stepper:
         *,
         report_density: bool,
     ) -> None:
-        self.placement, self._program = placement, None
+        self.placement = placement
+        self._program: Any = None
 
         @jax.jit
         def step(data: PyTree, state: PyTree, seed: Array, number: Array) -> tuple[PyTree, PyTree]:
@@ -146,23 +148,33 @@ class Stepper:
 
         return lax.fori_loop(np.uint32(0), rows, draw, (state, zeros(self._example, self.capacity)))
 
-    def compile(self, data: PyTree, states: PyTree) -> None:
-        """Compile, unless that has been done."""
+    def lower(self, data: PyTree, states: PyTree) -> Program:
+        """The program, which is traced only the first time."""
         if self._program is None:
             self.example(data, states)
             chunk = jax.vmap(self.chunk, (None, 0)) if self.placement.batched else self.chunk
             seeds = np.zeros((self.placement.chains, 2), np.uint32)
             shared = (data, *np.zeros(3, np.uint32))
-            self._program = self.placement.compile(chunk, shared, (states, seeds))
+            self._program = self.placement.lower(chunk, shared, (states, seeds))
+        return self._program
 
     def advance(
-        self, data: PyTree, states: PyTree, seeds: np.ndarray, first: int, rows: int, thin: int
+        self,
+        data: PyTree,
+        states: PyTree,
+        seeds: np.ndarray,
+        first: int,
+        rows: int,
+        thin: int,
+        brief: bool,
     ) -> tuple[PyTree, Records]:
         """Take `rows` draws, `thin` steps apart, from step `first` on."""
         parts = []
         for done in range(0, rows, self.capacity):
             count = min(self.capacity, rows - done)
             shared = (data, *np.array([first + done * thin, count, thin], np.uint32))
-            states, records = self.placement.call(self._program, shared, (states, seeds))
+            states, records = self.placement.call(
+                self._program, shared, (states, seeds), brief=brief
+            )
             parts.append(jax.tree.map(lambda leaf, count=count: leaf[:, :count], records))
         return states, join(parts)

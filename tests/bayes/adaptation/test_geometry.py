@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -42,6 +43,8 @@ def test_the_compiled_metric_is_the_same_map(size):
     metric = geometry.to_metric(shape, size, np.dtype("f4"))
     gradient, move = jnp.asarray(gradients[0]), jnp.asarray(shape.moves(draws[0]))
     np.testing.assert_allclose(metric.whiten(gradient), shape.slopes(gradients[0]), atol=1e-3)
+    pulled = jax.grad(lambda move: metric.spread(move) @ gradient)(move)
+    np.testing.assert_allclose(pulled, metric.whiten(gradient), atol=1e-3)
     np.testing.assert_allclose(metric.spread(move), draws[0], rtol=1e-2)
     np.testing.assert_allclose(metric.unwhiten(metric.whiten(gradient)), gradient, rtol=1e-2)
     np.testing.assert_allclose(

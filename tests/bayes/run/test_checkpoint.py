@@ -49,10 +49,10 @@ def fail_at(monkeypatch):
     def arm(nth, error):
         calls = itertools.count(1)
 
-        def call(*args):
+        def call(*args, **options):
             if next(calls) == nth:
                 raise error
-            return real(*args)
+            return real(*args, **options)
 
         monkeypatch.setattr(placement.Placement, "call", call)
         return calls
@@ -161,16 +161,17 @@ def test_a_full_disk_loses_nothing_already_saved(fail_at, tmp_path, monkeypatch)
 PROCESS = """
 import sys, jax, jaxbayes as jb
 from jaxbayes.run import checkpoint, loop
-loop._CHUNK_SECONDS, checkpoint.Checkpoint.due = 0.002, True
+checkpoint.Checkpoint.due = True
+loop.Loop._steps_a_chunk = property(lambda _: 50, lambda *_: None)
 options = {"draws": 20000, "warmup": 3000, "checkpoint": sys.argv[1]}
-jb.sample(jax.random.key(0), lambda x: -x @ x, [0, 0, 0], **options).save(sys.argv[2])
+jb.sample(jax.random.key(0), lambda x: -x @ x, [0, 0, 0], **options)
 """
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_real_kills_at_random_moments(kills, tmp_path):
     folder, generator = tmp_path / "run", np.random.default_rng(kills)
-    command = [sys.executable, "-c", PROCESS, folder, tmp_path / "fit"]
+    command = [sys.executable, "-c", PROCESS, folder]
     for _ in range(kills):
         before, process = set(folder.glob("state-*")), subprocess.Popen(command)
         while process.poll() is None and set(folder.glob("state-*")) <= before:
@@ -178,6 +179,8 @@ def test_real_kills_at_random_moments(kills, tmp_path):
         time.sleep(generator.uniform(0, 0.06))
         process.kill()
         assert process.wait() == -signal.SIGKILL
-    subprocess.run(command, check=True)
     options = {"draws": 20000, "warmup": 3000, "devices": jax.devices()[:1]}
-    assert_same(jb.load(tmp_path / "fit"), jb.sample(KEY, lambda x: -x @ x, [0, 0, 0], **options))
+    arguments = (KEY, lambda x: -x @ x, [0, 0, 0])
+    assert_same(
+        jb.sample(*arguments, checkpoint=folder, **options), jb.sample(*arguments, **options)
+    )

@@ -74,11 +74,11 @@ def test_only_known_operations_go_into_a_native_function():
 def test_the_vmapped_programs_lower_for_accelerators(kernel, monkeypatch):
     def export(self, function, shared, own):
         exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(shared, own)
-        raise StopIteration(exported.mlir_module())
+        raise InterruptedError(exported.mlir_module())
 
-    monkeypatch.setattr(placement.Placement, "compile", export)
+    monkeypatch.setattr(placement.Placement, "lower", export)
     init, options = {"a": np.zeros(60), "b": 0}, {"chains": 64, "devices": jax.devices()[:1]}
-    with pytest.raises(StopIteration, match=r"stablehlo\.while") as stopped:
+    with pytest.raises(InterruptedError, match=r"stablehlo\.while") as stopped:
         jb.sample(KEY, lambda p: -p["a"] @ p["a"] - p["b"] ** 2, init, kernel=kernel, **options)
     assert "callback" not in str(stopped.value)
 
