@@ -32,6 +32,7 @@ def run_split(table: dict[str, np.ndarray], split: int, method: str | None) -> l
     posterior = nn.fit(key, module, x[train], y[train], method=method, progress=False)
     score = posterior.evaluate(x[test], y[test])
     seconds = time.process_time() - cpu, time.perf_counter() - wall
+    print(f"split {split}: {score}, {seconds[0]:.1f} CPU s", file=sys.stderr)
     return [score["rmse"], -score["nll"], score["coverage"], *seconds]
 
 

@@ -98,7 +98,8 @@ def like(inputs: Any, example: Any) -> Any:
 
     if isinstance(example, np.ndarray) and example.shape == (0, 1):
         inputs = inputs[:, None] if getattr(inputs, "ndim", 0) == 1 else inputs
-    if jax.tree.structure(inputs) != jax.tree.structure(example) or any(
+    structures = {jax.tree.structure(inputs), jax.tree.structure(example)}
+    if len(structures) > 1 or any(
         new.ndim != old.ndim
         for new, old in zip(jax.tree.leaves(inputs), jax.tree.leaves(example), strict=True)
     ):

@@ -79,7 +79,7 @@ def draw_reliability(
         ax.axline((1, 1), slope=1, color="0.6", linestyle="--", linewidth=1)
     # The space keeps a label that starts with an underscore in the legend.
     ax.errorbar(stated, observed, error, marker="o", capsize=2, label=f" {label}" if label else "")
-    ax.set(xlabel=axes[0], ylabel=axes[1])
+    ax.set(xlabel=axes[0], ylabel=axes[1], ylim=(-0.02, 1.02))
     for text in ax.legend().get_texts() if label else ():
         text.set_parse_math(False)
     return ax

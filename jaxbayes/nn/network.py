@@ -68,7 +68,7 @@ class Network:
 
     def unflatten(self, vector: Any) -> Arrays:
         """Cut the last axis of `vector` into the Bayesian weights."""
-        split = np.split if isinstance(vector, np.ndarray) else jnp.split
+        split: Any = np.split if isinstance(vector, np.ndarray) else jnp.split
         parts = split(vector, np.cumsum([leaf.size for leaf in self.weights])[:-1], axis=-1)
         return tuple(
             part.reshape(vector.shape[:-1] + leaf.shape).astype(leaf.dtype)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from scipy import special
 
 from jaxbayes.nn.network import Network, Pretrained
 from jaxbayes.nn.tracing import Forward
@@ -28,9 +29,10 @@ class Prior:
     the last layer, which leaves the size of the function to the data. A number applies to every
     layer. `fan_in=False` drops the division. A bias has standard deviation `bias_scale`.
 
-    With `learn_scale`, `MCLMC` and `NUTS` give each array's variance an inverse-gamma factor,
-    integrated out: a multivariate Student t with 4 degrees of freedom. By default that happens
-    only if a single layer is Bayesian; with hidden layers it tends to shrink them too far.
+    With `learn_scale`, `MCLMC` and `NUTS` let the data choose a factor on each array's variance.
+    If a single layer is Bayesian, the factor is inverse-gamma and is integrated out: a multivariate
+    Student t with 4 degrees of freedom. Hidden layers would shrink too far that way, so with them
+    the factor can only widen the prior. The other methods hold it at one.
 
     >>> standard_normal = Prior(scale=1.0, fan_in=False, learn_scale=False)
     """
@@ -38,7 +40,7 @@ class Prior:
     scale: float | None = None
     bias_scale: float = 1.0
     fan_in: bool = True
-    learn_scale: bool | None = None
+    learn_scale: bool = True
 
     def __post_init__(self) -> None:
         for name, value in (("scale", self.scale), ("bias_scale", self.bias_scale)):
@@ -84,10 +86,22 @@ def log_density(network: Network, whitened: jax.Array, *, learn_scale: bool) -> 
     if not learn_scale:
         return -0.5 * (jnp.sum(whitened**2) + whitened.size * math.log(2 * math.pi))
     sizes = [leaf.size for leaf in network.weights]
-    total = jnp.zeros((), whitened.dtype)
-    for part in jnp.split(whitened, np.cumsum(sizes)[:-1]):
-        power = (_DEGREES + part.size) / 2
-        constant = math.lgamma(power) - math.lgamma(_DEGREES / 2)
-        constant -= part.size / 2 * math.log(_DEGREES * math.pi)
-        total += constant - power * jnp.log1p(jnp.sum(part**2) / _DEGREES)
-    return total
+    density = _student if network.is_one_layer else _widening
+    parts = jnp.split(whitened, np.cumsum(sizes)[:-1])
+    return jnp.sum(jnp.stack([density(jnp.sum(part**2), part.size) for part in parts]))
+
+
+def _student(square: jax.Array, size: int) -> jax.Array:
+    power = (_DEGREES + size) / 2
+    constant = math.lgamma(power) - math.lgamma(_DEGREES / 2)
+    constant -= size / 2 * math.log(_DEGREES * math.pi)
+    return constant - power * jnp.log1p(square / _DEGREES)
+
+
+def _widening(square: jax.Array, size: int) -> jax.Array:
+    """Gaussian while the weights' mean square is below one, with the Student's tail beyond."""
+    half, tail = size / 2, _DEGREES / 2
+    beyond = math.exp(half * math.log(half) - half - math.lgamma(half)) / tail
+    constant = half * math.log(2 * math.pi) + math.log(special.gammainc(half, half) + beyond)
+    ratio = square / size
+    return -half * jnp.minimum(ratio, 1) - (half + tail) * jnp.log(jnp.maximum(ratio, 1)) - constant

@@ -107,13 +107,12 @@ def prepare(
     stride = np.ones_like(start)
     usual = priors.moments(priors.Prior(scale=1.0), module, forward, weights)[1]
     stride[: net.size] = np.sqrt(np.minimum(usual / scale, 1))
-    learn_scale = net.is_one_layer if gaussian.learn_scale is None else gaussian.learn_scale
     custom = None if isinstance(prior, priors.Prior) else prior
     rows = Rows(features, working(targets), working(counts.astype(float)))
     data = Data(rows, fixed, *map(working, (mean, scale, log_unit, stride)))
     flat = family.name == "gaussian" and shape[-1] == 1
     return Task(
-        Objective(forward, family, learn_scale, custom),
+        Objective(forward, family, gaussian.learn_scale, custom),
         data,
         working(start),
         network.looks_trained(net.weights, weights),

@@ -73,7 +73,8 @@ class _Quadratic:
         self.position, self.precision = position.astype(np.float64), 1.0
         self.size, self.data = task.objective.size, task.data._replace(rows=None)
         self.outputs = min(_MOST_EXACT, math.prod(task.objective.forward.output_shape))
-        self.directions = np.eye(0)
+        self.directions: np.ndarray = np.eye(0)
+        self.curvatures: np.ndarray = np.zeros(0)
         self._measure_fit()
         self._measure_curvature()
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -17,12 +19,13 @@ MODELS = {
         nn.Bert(20, inner_width=8, **SMALL, rngs=r), 3, pooling="first", rngs=r
     ),
 }
+built = functools.cache(lambda name: MODELS[name](nnx.Rngs(0)))
 run = nnx.jit(lambda module, *inputs: module(*inputs))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_padding_never_changes_an_output(name):
-    module, text = MODELS[name](nnx.Rngs(0)), [3, 7, 1, 9]
+    module, text = built(name), [3, 7, 1, 9]
     mask = np.array([[1, 1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 0, 1, 1], [0] * 7])
     ids = np.full(mask.shape, -100)
     ids[mask == 1] = text * 3
@@ -69,7 +72,7 @@ def test_lstm_follows_the_textbook_equations():
 )
 @pytest.mark.parametrize("name", ["encoder", "bert"])
 def test_bad_sequences_are_refused_by_the_module_and_by_fit(name, inputs, message):
-    module = MODELS[name](nnx.Rngs(0))
+    module = built(name)
     with pytest.raises(ValueError, match=message):
         module(*inputs)
     with pytest.raises(ValueError, match=message):

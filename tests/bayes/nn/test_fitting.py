@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from flax import nnx
-from scipy import stats
+from scipy import special, stats
 
 import jaxbayes as jb
 from jaxbayes import nn
-from jaxbayes.nn import tracing
+from jaxbayes.nn import priors, tracing
 from jaxbayes.nn.methods.optimization import scattered_starts
 from jaxbayes.nn.task import prepare
 
@@ -50,7 +50,8 @@ def posterior():
 def test_the_default_says_what_it_picked_and_doubts_far_from_the_data(capsys):
     posterior = nn.fit(KEY, mlp(), X[:100], Y[:100])
     assert "picked MCLMC for 33 Bayesian weights and 100 rows" in capsys.readouterr().err
-    assert posterior.evaluate(X[100:], Y[100:])["rmse"] < 0.15
+    line = X[100:] @ np.linalg.lstsq(X[:100], Y[:100])[0]
+    assert posterior.evaluate(X[100:], Y[100:])["rmse"] < 0.75 * np.std(Y[100:] - line)
     near, far = posterior.predict([[0.0, 0.0], [8.0, 0.0]]).epistemic
     assert far > 5 * near
     assert posterior.noise.mean() == pytest.approx(0.1, abs=0.03)  # 4 standard errors
@@ -167,6 +168,14 @@ def test_a_learned_scale_is_a_student_t():
     assert model.log_prior(init) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("size", [1, 50])
+def test_the_widening_prior_is_normalised(size):
+    radius = np.geomspace(1e-4, 1e3, 20_001)
+    log_area = np.log(2) + size / 2 * np.log(np.pi) - special.gammaln(size / 2)
+    logs = np.asarray(priors._widening(radius**2, size)) + log_area + (size - 1) * np.log(radius)
+    assert np.trapezoid(np.exp(logs), radius) == pytest.approx(1, abs=1e-3)
+
+
 def test_a_new_module_and_new_data_compile_nothing(posterior, caplog):
     posterior.predict(X)
     module = nn.MLP(2, [8], 1, rngs=nnx.Rngs(5))
@@ -176,6 +185,7 @@ def test_a_new_module_and_new_data_compile_nothing(posterior, caplog):
     assert tracing.compiled.cache_info().maxsize is not None
 
 
+@pytest.mark.slow
 def test_float64_works(x64):
     posterior = nn.fit(KEY, mlp(), X, Y, method=nn.MCLMC(chains=1, draws=10, warmup=200))
     assert posterior.evaluate(X, Y)["rmse"] < 0.2

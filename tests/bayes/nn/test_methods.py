@@ -142,7 +142,6 @@ def test_the_default_follows_the_size(hidden, rows, expected):
     assert type(fitting.choose(task)) is expected
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -153,7 +152,7 @@ def test_the_default_follows_the_size(hidden, rows, expected):
     ],
     ids=lambda kernel: type(kernel).__name__,
 )
-def test_kernels_lower_for_accelerators(kernel, platform):
+def test_kernels_lower_for_accelerators(kernel):
     task = prepare(nn.MLP(2, [4], 1, rngs=nnx.Rngs(0)), X, Y)
     start = np.tile(task.start, (3, 2 if isinstance(kernel, EvidenceBound) else 1))
 
@@ -162,4 +161,5 @@ def test_kernels_lower_for_accelerators(kernel, platform):
         return kernel.step(KEY, target, kernel.init(target, position))[0].position
 
     program = jax.jit(lambda start: jax.vmap(step, (None, 0))(task.data, start))
-    assert jax.export.export(program, platforms=[platform])(start).platforms == (platform,)
+    exported = jax.export.export(program, platforms=["cuda", "tpu"])(start)
+    assert exported.out_avals[0].shape == start.shape
