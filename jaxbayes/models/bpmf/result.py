@@ -133,7 +133,7 @@ class Fit:
         )
 
     def plot(self, users: Any, items: Any, ratings: Any) -> Any:
-        """A Matplotlib figure of calibration on held-out ratings: of the means, and the intervals."""
+        """A Matplotlib figure of the means' and the intervals' calibration on held-out ratings."""
         users, items, values = as_columns(users, items, ratings)
         prediction = self.predict(users, items)
         figure, (left, right) = drawing.subplots(1, 2, figsize=(9, 4.3))
@@ -162,7 +162,7 @@ class Fit:
     def _moments(self, rows: np.ndarray) -> np.ndarray:
         """The mean and the sd for rows of (users, items), where −1 is an unseen id."""
         unseen = [np.flatnonzero(side < 0) for side in rows]
-        both = np.intersect1d(*unseen)
+        both = np.flatnonzero((rows < 0).all(0))
         precision = self.draws["noise_precision"]
         total, squares = np.zeros((2, rows.shape[1]))
         all_covariances = np.linalg.inv(self.draws["precisions"].astype(float))

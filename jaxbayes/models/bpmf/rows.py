@@ -17,8 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import native, row, set_row
+from jaxbayes.models.common.loops import dot, native, row, set_row
 
+_LANES = 64
+"""Rows that a CPU solves side by side."""
 _TILE = 2**22
 """The most values that the accelerator's pass gathers at once."""
 
@@ -60,32 +62,39 @@ def _table(others: Array, width: int) -> Array:
     return jnp.pad(table, ((0, 1), (0, width - table.shape[1])))
 
 
-def _solve(system: Array, noise: Array, size: int) -> Array:
-    """A draw from N(P⁻¹b, P⁻¹), where `system` is P beside b, by Gaussian elimination."""
-    columns, rows = jnp.arange(system.shape[1]), jnp.arange(len(system))
+def _solve(system: Array, noise: Array) -> Array:
+    """Draws from N(P⁻¹b, P⁻¹) by Gaussian elimination, each followed by −1.
 
-    def eliminate(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        system, pivots = carry
-        system -= (jnp.where(rows > j, pivots[: len(rows)], 0) / row(pivots, j))[:, None] * pivots[
-            None
-        ]
-        return system, row(system, j + 1)
+    `system` is P beside b. Its last axis runs over independent problems, and is what vectorises.
+    """
+    size = len(system)
 
-    system, _ = lax.fori_loop(0, size - 1, eliminate, (system, system[0]))
+    def eliminate(j: Array, system: Array) -> Array:
+        pivots = row(system, j)
+        factors = pivots / row(pivots, j)[None]
 
-    def substitute(step: Array, vector: Array) -> Array:
+        def subtract(i: Array, system: Array) -> Array:
+            return set_row(system, i, row(system, i) - row(factors, i)[None] * pivots)
+
+        return lax.fori_loop(j + 1, size, subtract, system)
+
+    system = lax.fori_loop(0, size - 1, eliminate, system)
+
+    def substitute(step: Array, vectors: Array) -> Array:
         line = row(system, j := size - 1 - step)
         pivot = row(line, j)
-        value = (jnp.sqrt(pivot) * row(noise, j) - (line * vector).sum()) / pivot
-        return jnp.where(columns == j, value, vector)
+        return set_row(
+            vectors, j, (jnp.sqrt(pivot) * row(noise, j) - dot(line, vectors, j + 1)) / pivot
+        )
 
-    return lax.fori_loop(0, size, substitute, -(columns == size).astype(system.dtype))
+    start = jnp.pad(jnp.zeros_like(noise), ((0, 1), (0, 0)), constant_values=-1)
+    return lax.fori_loop(0, size, substitute, start)
 
 
 def _each_row(
     side: Side, table: Array, prior: Array, precision: Array, noise: Array
 ) -> tuple[Array, Array]:
-    (count, size), width = noise.shape, table.shape[1]
+    size, width = len(prior), table.shape[1]
     target = (jnp.arange(width) == size).astype(table.dtype)
 
     def add_segment(segment: Array, gram: Array) -> Array:
@@ -95,14 +104,19 @@ def _each_row(
         )
         return gram + sum(line[: size + 1, None] * line[None] for line in lines)
 
-    def draw(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        span = row(side.starts, index), row(side.starts, index + 1)
-        gram = lax.fori_loop(*span, add_segment, jnp.zeros((size + 1, width), table.dtype))
-        vector = _solve(prior + precision * gram[:size], row(noise, index), size)
-        error = ((gram * vector[: size + 1, None]).sum(0) * vector).sum()
-        return set_row(carry[0], index, vector[:size]), set_row(carry[1], index, error)
+    def draw(first: Array, noise: Array) -> tuple[Array, tuple[Array, Array]]:
+        def add_row(lane: Array, grams: Array) -> Array:
+            span = row(side.starts, first + lane), row(side.starts, first + lane + 1)
+            gram = lax.fori_loop(*span, add_segment, jnp.zeros((size + 1, width), table.dtype))
+            return set_row(grams, lane, gram[:, : size + 1], axis=2)
 
-    return lax.fori_loop(0, count, draw, (jnp.zeros_like(noise), jnp.zeros_like(noise[:, 0])))
+        empty = jnp.zeros((size + 1, size + 1, _LANES), table.dtype)
+        grams = lax.fori_loop(0, _LANES, add_row, empty)
+        vectors = _solve(prior[..., None] + precision * grams[:size], noise.T)
+        errors = dot(dot(grams, vectors[:, None]), vectors)
+        return first + _LANES, (vectors[:size].T, errors)
+
+    return lax.scan(draw, jnp.int32(0), noise)[1]
 
 
 def in_turn(
@@ -113,9 +127,11 @@ def in_turn(
     `prior` is the prior's precision matrix beside its product with the prior mean, `precision`
     is that of a rating, and `noise` holds one standard normal for each value drawn.
     """
-    width = -(-prior.shape[1] // 8) * 8
-    prior = jnp.pad(prior, ((0, 0), (0, width - prior.shape[1])))
-    return native(_each_row)(side, _table(others, width), prior, precision, noise)
+    count, size = noise.shape
+    table = _table(others, -(-(size + 1) // 8) * 8)
+    noise = jnp.pad(noise, ((0, -count % _LANES), (0, 0))).reshape(-1, _LANES, size)
+    vectors, errors = native(_each_row)(side, table, prior, precision, noise)
+    return vectors.reshape(-1, size)[:count], errors.ravel()[:count]
 
 
 def in_tiles(

@@ -97,7 +97,7 @@ class Gibbs:
             if name in moving:
                 normal = noise.fork(2 + number).normal(whole[name].shape, dtype)
                 whole[name], errors = draw(
-                    data[number], whole[other], priors[number], whole["noise_precision"], normal
+                    data[:2][number], whole[other], priors[number], whole["noise_precision"], normal
                 )
         error = _squared_error(whole, data) if errors is None else jnp.maximum(errors, 0).sum()
         whole["noise_precision"] = gammas[-1] / (NOISE_RATE + error / 2)

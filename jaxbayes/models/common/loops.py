@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -17,12 +18,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 def on_cpu() -> bool:
     """Whether programs traced now are meant for a CPU."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
 def native(loop: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `loop` as one CPU function. It must not scatter, sort or call LAPACK.
+    """Compile `loop` as one CPU function.
+
+    It must not scatter, sort or call LAPACK, nor sum or multiply thousands of values in one
+    operation, which XLA would hand to a library: use `dot`.
 
     Every traced value has to be an argument. Batching would turn slice updates into scatters,
     so under `vmap` the chains take turns.
@@ -33,7 +37,9 @@ def native(loop: Callable[..., Any]) -> Callable[..., Any]:
     @sequential_vmap
     def marked(*args: Any) -> Any:
         # XLA aborts if such a function has an unused argument, and its own simplifications can
-        # make one. So every argument is also a result, which the barrier keeps alive.
+        # make one. So one barrier hides constants from it, and every argument is also a result,
+        # which another barrier keeps alive.
+        args = lax.optimization_barrier(args)
         results = jax.jit(lambda *args: (loop(*args), args))(*args)
         results = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         return lax.optimization_barrier(results)[0]
@@ -46,11 +52,20 @@ def row(array: Array, index: Array | int, axis: int = 0) -> Array:
     return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
 
 
-def set_row(array: Array, index: Array | int, value: Array) -> Array:
+def set_row(array: Array, index: Array | int, value: Array, axis: int = 0) -> Array:
     """`array.at[index].set(value)`, as a slice update and not a scatter."""
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(array, value, index, axis, allow_negative_indices=False)
 
 
 def window(array: Array, start: Array, size: int) -> Array:
     """`array[start : start + size]`."""
     return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
+
+def dot(left: Array, right: Array, first: Array | int = 0) -> Array:
+    """`(left * right)[first:].sum(0)`, as a loop that `native` takes at any size."""
+
+    def add(index: Array, total: Array) -> Array:
+        return total + row(left, index) * row(right, index)
+
+    return lax.fori_loop(first, len(left), add, jnp.zeros_like(left[0]))

@@ -15,6 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxbayes.models.common.loops import native, on_cpu, row, set_row
+
+_FEW = 2**12
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -56,26 +59,45 @@ class Stream(NamedTuple):
 
         Logs, because a draw at a concentration of 0.01 is often below the smallest float32.
         """
-        shape, dtype = concentration.shape, concentration.dtype
         d = concentration + 2 / 3  # Gamma(a) is Gamma(a + 1) times a uniform to the power 1 / a.
+        if d.size > _FEW and on_cpu():
+            # About 1 in 25 is rejected, and it is cheaper to revisit those than to repeat all.
+            first = _attempt(self.fork(1), d.ravel())
+            log_cubes = native(_finish_each)(self.fork(2), d.ravel(), first).reshape(d.shape)
+        else:
+            log_cubes = _finish(self.fork(2), d, jnp.full_like(d, -jnp.inf))
+        return jnp.log(d) + log_cubes - self.fork(0).exponential(d.shape, d.dtype) / concentration
 
-        def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            count, cubes = carry
-            x = self.fork(2 * count).normal(shape, dtype)
-            step = x * lax.rsqrt(9 * d)
-            log_cube = 3 * jnp.log1p(jnp.maximum(step, -1))
-            # The usual x²/2 + d(1 - v + log v) cancels to noise in float32 once d is large.
-            series = -0.75 * step**4 * (1 - 0.8 * step + step**2 * 2 / 3)
-            exact = log_cube - step * (3 - step * (1.5 - step))
-            log_ratio = d * jnp.where(abs(step) < 0.05, series, exact)
-            rejected = self.fork(2 * count + 1).exponential(shape, dtype) < -log_ratio
-            return count + 1, jnp.where((cubes == -jnp.inf) & ~rejected, log_cube, cubes)
 
-        start = jnp.uint32(1), jnp.full(shape, -jnp.inf, dtype)
-        _, log_cube = lax.while_loop(
-            lambda carry: (carry[1] == -jnp.inf).any() & (carry[0] < 64), attempt, start
+def _attempt(noise: Stream, d: Array) -> Array:
+    """log v for a draw d v of Gamma(d + 1/3), or −inf where it is rejected."""
+    step = noise.fork(0).normal(d.shape, d.dtype) * lax.rsqrt(9 * d)
+    log_cube = 3 * jnp.log1p(jnp.maximum(step, -1))
+    # The usual x²/2 + d(1 − v + log v) cancels to noise in float32 once d is large.
+    series = -0.75 * step**4 * (1 - 0.8 * step + step**2 * 2 / 3)
+    exact = log_cube - step * (3 - step * (1.5 - step))
+    log_ratio = d * jnp.where(abs(step) < 0.05, series, exact)
+    return jnp.where(noise.fork(1).exponential(d.shape, d.dtype) < -log_ratio, -jnp.inf, log_cube)
+
+
+def _finish(noise: Stream, d: Array, log_cubes: Array) -> Array:
+    def retry(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        count, log_cubes = carry
+        return count + 1, jnp.where(
+            log_cubes == -jnp.inf, _attempt(noise.fork(count), d), log_cubes
         )
-        return jnp.log(d) + log_cube - self.fork(0).exponential(shape, dtype) / concentration
+
+    start = jnp.uint32(0), log_cubes
+    return lax.while_loop(lambda c: (c[1] == -jnp.inf).any() & (c[0] < 64), retry, start)[1]
+
+
+def _finish_each(noise: Stream, d: Array, log_cubes: Array) -> Array:
+    def finish(index: Array, done: Array) -> Array:
+        return set_row(
+            done, index, _finish(noise.fork(index), row(d, index), row(log_cubes, index))
+        )
+
+    return lax.fori_loop(0, len(d), finish, jnp.zeros_like(d))
 
 
 def stream(key: Array) -> Stream:

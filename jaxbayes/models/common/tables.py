@@ -100,7 +100,7 @@ def _find_start(
 
     def holds_data(fields: list[str]) -> bool:
         found = [bool(NUMBER.fullmatch(x)) for place, x in enumerate(fields) if place in numeric]
-        return any(found) and (len(fields) == width and all(fields[: len(wanted)]) or all(found))
+        return any(found) and ((len(fields) == width and all(fields[: len(wanted)])) or all(found))
 
     first = next((i for i, (_, fields) in enumerate(rows) if holds_data(fields)), len(rows))
     if header is not False:
@@ -151,6 +151,14 @@ def _places(
     raise ValueError(f"{where}: which of {top!r:.200} are the {roles}? Pass columns=({roles}).")
 
 
+def _first_ids_recur(left: Fields, right: Fields) -> bool:
+    """Whether the first row shares an id with another, as a header would not."""
+    return any(
+        column.codes.count(0) > 1 or next(iter(column.texts)) in other.texts
+        for column, other in ((left, right), (right, left))
+    )
+
+
 def read_table(
     path: PathLike,
     wanted: Sequence[Column],
@@ -197,12 +205,11 @@ def read_table(
             column.add(fields[place], number)
     if not table[0].codes:
         raise ValueError(f"{path} has a header but no rows.")
-    if header is None and not any(column.codes.count(0) > 1 for column in table):
-        if not any(top[p] in table[1 - i].texts for i, p in enumerate(places[:2])):
-            raise ValueError(
-                f"{path}, line {first_line}: {top!r:.80} could be a header or a row of ids. "
-                "Pass header=True or header=False."
-            )
+    if header is None and not _first_ids_recur(*table[:2]):
+        raise ValueError(
+            f"{path}, line {first_line}: {top!r:.80} could be a header or a row of ids. "
+            "Pass header=True or header=False."
+        )
     for number, line in doubtful:
         fits = len(_split(line, separator)) == width and number > first_line * bool(header)
         if fits and not all(map(INTEGER.fullmatch, table[0].texts)):

@@ -160,7 +160,7 @@ def _average(documents: np.ndarray, words: np.ndarray, alpha: np.ndarray, eta: n
 
 
 def _log_rising(counts: np.ndarray, prior: np.ndarray) -> float:
-    """The sum of log Γ(count + prior) − log Γ(prior), to which most counts, being 0, add nothing."""
+    """The sum of log Γ(count + prior) − log Γ(prior). Most counts are 0, and add nothing."""
     from scipy.special import gammaln
 
     cells = np.flatnonzero(counts > 0)

@@ -55,7 +55,7 @@ def _choose(weights: Array, uniform: Array) -> Array:
 def assign(
     noise: Stream, sources: Array, targets: Array, counts: Array, memberships: Array, blocks: Array
 ) -> Tally:
-    """Give each of a pair's `counts` events groups (k, l) ∝ π[source, k] blocks[k, l] π[target, l]."""
+    """Draw the groups (k, l) of each event, ∝ π[source, k] blocks[k, l] π[target, l]."""
     groups = len(blocks)
     block = min(len(counts), max(256, _BLOCK // groups))
     ends = jnp.cumsum(counts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes.models.common import labels, running
 from jaxbayes.models.common.noise import host_generator
-from jaxbayes.models.mmsb.network import Form, Network, build, index_pairs
+from jaxbayes.models.mmsb.network import MOST_GROUPS, Form, Network, build, index_pairs
 from jaxbayes.models.mmsb.result import Fit
 from jaxbayes.models.mmsb.start import start
 from jaxbayes.models.mmsb.sweep import State, gibbs
@@ -121,8 +121,10 @@ def _form(directed: bool, assortative: bool, degree_corrected: bool | None, link
     return Form(bool(directed), bool(assortative), corrected, link)
 
 
-def _alpha(alpha: float | None, num_groups: int) -> np.ndarray:
+def _alpha(alpha: Any, num_groups: int) -> np.ndarray:
     default = 1 / whole_number("num_groups", num_groups)
+    if num_groups > MOST_GROUPS:
+        raise ValueError(f"num_groups is {num_groups}, and the limit is {MOST_GROUPS}.")
     if np.ndim(alpha):
         raise ValueError(f"alpha must be one number, but its shape is {np.shape(alpha)}.")
     value = running.positive_number("alpha", default if alpha is None else alpha, 1e-4, 1e3)

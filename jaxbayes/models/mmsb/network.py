@@ -12,6 +12,7 @@ from jaxbayes.results.storage import PathLike
 
 ABSENT, LINKED, HIDDEN = 0, 1, 2
 MOST_BERNOULLI_NODES = 6000
+MOST_GROUPS = 1024
 _COLUMNS = (
     Column("source", ("source", "src", "from", "sender", "node1", "nodea", "id1", "origin")),
     Column("target", ("target", "dst", "to", "receiver", "node2", "nodeb", "id2", "destination")),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import native, row, set_row
+from jaxbayes.models.common.loops import dot, native, on_cpu, row, set_row
 
 LEAST_DEGREE = 1e-12
 
@@ -52,19 +52,19 @@ def _poisson_pass(
     sides = degrees.shape[1]
     views = [blocks.T, blocks][:sides]
     between = blocks[0, -1] * (len(blocks) > 1)
-    within = jnp.where(jnp.eye(len(blocks), dtype=bool), blocks, 0).sum(0)
+    within = blocks.ravel()[:: len(blocks) + 1]
 
     def expected(view: Array, others: Array) -> Array:
         if assortative:
             return within * others + between * jnp.maximum(others.sum() - others, 0)
-        return jnp.matmul(others, view, precision="highest")
+        return dot(view, others) if on_cpu() else jnp.matmul(others, view, precision="highest")
 
     def update(node: Array, carry: tuple) -> tuple:
         drawn, drawn_degrees, totals, accepted = carry
         old, degree = row(memberships, node), row(degrees, node)
         others = jnp.maximum(totals - degree[:, None] * old[None], 0)
         costs = [expected(view, others[-1 - side]) for side, view in enumerate(views)]
-        cost = sum(degree[side] * costs[side] for side in range(sides))
+        cost = functools.reduce(jnp.add, [degree[side] * costs[side] for side in range(sides)])
         new, threshold = _propose(variates, node, old, cost)
         accept = ((old - new) * cost).sum() > threshold
         new = jnp.where(accept, new, old)
@@ -110,18 +110,18 @@ def bernoulli_pass(
 
     `absent` marks each node's non-links as a source and, if directed, as a target.
     """
-    dot = functools.partial(jnp.matmul, precision="highest")
+    product = functools.partial(jnp.matmul, precision="highest")
     views = list(zip(absent, [blocks, blocks.T], strict=False))
 
     def update(node: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         memberships, accepted = carry
         old = row(memberships, node)
         masks = [(row(marks, node).astype(old.dtype), view) for marks, view in views]
-        cost = sum(dot(view, dot(mask, memberships)) for mask, view in masks)
+        cost = jnp.stack([product(view, product(mask, memberships)) for mask, view in masks]).sum(0)
         new, threshold = _propose(variates, node, old, cost)
         gain = jnp.zeros((), old.dtype)
         for mask, view in masks:
-            after, before = (dot(memberships, dot(shares, view)) for shares in (new, old))
+            after, before = (product(memberships, product(shares, view)) for shares in (new, old))
             gain += (mask * jnp.log1p((before - after) / (1 - before))).sum()
         accept = gain > threshold
         return set_row(memberships, node, jnp.where(accept, new, old)), accepted + accept

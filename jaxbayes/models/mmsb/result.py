@@ -80,7 +80,7 @@ class Fit:
         places = np.argsort(order)[self.links]
         places = places if self.directed else np.concatenate([places, places[:, ::-1]])
         bins, span = min(size, _PIXELS), (0, size)
-        image = np.histogram2d(*places.T, bins, (span, span))[0]
+        image = np.histogram2d(places[:, 0], places[:, 1], bins, (span, span))[0]
         figure, (left, right) = drawing.subplots(
             1, 2, figsize=(9, 7), width_ratios=(4, 1), sharey=True
         )

@@ -118,7 +118,7 @@ def _draw_degree_shape(noise: Stream, shape: Array, degrees: Array) -> Array:
     return jnp.exp(lax.scan(metropolis, jnp.log(shape), variates)[0])
 
 
-def _gammas(noise: Stream, *shapes: Array) -> list[Array]:
+def _gammas(noise: Stream, *shapes: Any) -> list[Array]:
     """Logs of gamma draws for several arrays at once, since each call is a loop to compile."""
     flat = noise.log_gamma(jnp.concatenate([shape.ravel() for shape in shapes]))
     parts = jnp.split(flat, np.cumsum([shape.size for shape in shapes[:-1]]))
