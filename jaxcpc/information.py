@@ -91,7 +91,7 @@ def mutual_information(
     )
     towers = _train(rng, training, _batches(validation, size), steps, width, learning_rate)
 
-    losses = np.asarray(_losses(towers, *_batches(test, size)), float).ravel()
+    losses = np.asarray(_losses(towers, *_batches(test, size)), float).ravel()[:fifth]
     nats, ceiling = math.log(size) - losses.mean(), math.log(size)
     if nats > ceiling - 1:
         warnings.warn(
@@ -151,8 +151,9 @@ def _column_encoder(name: str, sample: np.ndarray) -> Callable[[np.ndarray], np.
 
 
 def _batches(pairs: tuple[np.ndarray, ...], size: int) -> tuple[np.ndarray, ...]:
-    count = len(pairs[0]) // size
-    return tuple(side[: count * size].reshape(count, size, -1) for side in pairs)
+    """Whole batches; the last is filled from the first pairs."""
+    rows = np.arange(math.ceil(len(pairs[0]) / size) * size).reshape(-1, size) % len(pairs[0])
+    return tuple(side[rows] for side in pairs)
 
 
 def _new_tower(rng: np.random.Generator, features: int, width: int) -> dict[str, np.ndarray]:
