@@ -46,7 +46,7 @@ class NUTS(ContinuousKernel):
             jax.random.normal(momentum_key, state.point.shape, state.point.dtype),
             jax.random.bits(seed_key, (2,), jnp.uint32),
         )
-        start = trajectory.Draw(state.point, state.gradient, state.logdensity, state.logdensity)
+        start = trajectory.Draw.of(state.point, state.gradient, state.logdensity, state.logdensity)
         tree = trajectory.begin(start, noise, state.tuning)
         tree = trajectory.run(tree, state.tuning, jax.value_and_grad(density))
         draw = tree.chosen

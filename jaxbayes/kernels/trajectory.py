@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.kernels.continuous import Tuning
-from jaxbayes.target.trees import Array
+from jaxbayes.target.trees import Array, namespace
 
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 T = TypeVar("T")
@@ -25,6 +25,7 @@ DIVERGENCE = 1000.0
 JITTER = 0.2
 """Each draw scales the step size by up to this share. That breaks resonance with a well
 whitened posterior, and frees a chain from a stiff region sooner."""
+_REVERSE = np.array([[1], [-1], [1], [1]])
 
 
 class Noise(NamedTuple):
@@ -36,30 +37,39 @@ class Noise(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """A point that the chain may move to."""
+    """A point that the chain may move to. One vector is one select, which compiles faster."""
 
-    point: Array
-    gradient: Array
-    logdensity: Array
-    energy: Array
+    packed: Array
 
+    @classmethod
+    def of(cls, point: Array, gradient: Array, logdensity: Array, energy: Array) -> "Draw":
+        parts = [point, gradient, logdensity[..., None], energy[..., None]]
+        return cls(namespace(*parts).concatenate(parts, -1))
 
-class End(NamedTuple):
-    """One end of the trajectory. Its momentum points outwards."""
+    @property
+    def point(self) -> Array:
+        return self.packed[..., : self.packed.shape[-1] // 2 - 1]
 
-    point: Array
-    momentum: Array
-    slope: Array
-    """The whitened gradient."""
-    travel: Array
-    """The whitened distance from the start, in steps."""
+    @property
+    def gradient(self) -> Array:
+        return self.packed[..., self.packed.shape[-1] // 2 - 1 : -2]
+
+    @property
+    def logdensity(self) -> Array:
+        return self.packed[..., -2]
+
+    @property
+    def energy(self) -> Array:
+        return self.packed[..., -1]
 
 
 class Tree(NamedTuple):
     """The trajectory so far, and the subtree that is being added at its front."""
 
-    front: End
-    back: End
+    front: Array
+    """(4, d): the whitened distance from the start in steps ("travel"), the momentum pointing
+    outwards, the point, and the whitened gradient."""
+    back: Array
     chosen: Draw
     candidate: Draw
     """The subtree's choice."""
@@ -101,12 +111,14 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning) -> Tree:
     """A trajectory of one point."""
     point, momentum, dtype = draw.point, noise.momentum, draw.point.dtype
     zero, none = np.zeros((), dtype), np.zeros((), np.int32)
-    draw = draw._replace(energy=0.5 * (momentum * momentum).sum() - draw.logdensity)
-    front = End(point, momentum, tuning.metric.whiten(draw.gradient), jnp.zeros_like(point))
+    gradient, logdensity = draw.gradient, draw.logdensity
+    energy = 0.5 * (momentum * momentum).sum() - logdensity
+    draw = Draw.of(point, gradient, logdensity, energy)
+    front = jnp.stack([jnp.zeros_like(point), momentum, point, tuning.metric.whiten(gradient)])
     jitter = 1 + JITTER * (2 * _uniform(noise.seed, 0, dtype) - 1)
     return Tree(
         front=front,
-        back=front._replace(momentum=-momentum),
+        back=front * _REVERSE.astype(dtype),
         chosen=draw,
         candidate=draw,
         log_weight=zero,
@@ -118,7 +130,7 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning) -> Tree:
         turned=np.False_,
         failed=np.False_,
         diverging=np.False_,
-        start_energy=draw.energy,
+        start_energy=energy,
         step_size=tuning.step_size * jitter,
         seed=noise.seed,
     )
@@ -130,7 +142,7 @@ def turn(tree: Tree) -> Tree:
     front, back = select(flip, (tree.back, tree.front), (tree.front, tree.back))
     empty = np.asarray(-np.inf, tree.log_weight.dtype)
     starts = lax.dynamic_update_slice(
-        tree.starts, jnp.stack([back.travel, -back.momentum])[None], (0, 0, 0)
+        tree.starts, (back * _REVERSE.astype(back.dtype))[None], (0, 0, 0)
     )
     return tree._replace(front=front, back=back, subtree_log_weight=empty, starts=starts)
 
@@ -153,9 +165,10 @@ def leapfrog(
 ) -> Tree:
     """Add one leaf to the subtree: the only place where the gradient is taken."""
     half = 0.5 * tree.step_size
-    momentum = tree.front.momentum + half * tree.front.slope
-    travel = tree.front.travel + momentum
-    point = tree.front.point + tree.step_size * tuning.metric.spread(momentum)
+    travel, momentum, point, slope = tree.front
+    momentum = momentum + half * slope
+    travel = travel + momentum
+    point = point + tree.step_size * tuning.metric.spread(momentum)
     logdensity, gradient = value_and_gradient(point)
     slope = tuning.metric.whiten(gradient)
     momentum = momentum + half * slope
@@ -172,7 +185,8 @@ def leapfrog(
     # slot that its number of 1 bits names leaves those subtrees' first leaves just below it.
     leaf = tree.size + 1 + tree.added
     slot, lowest = lax.population_count(leaf), lax.population_count(leaf & (leaf + 1))
-    last = jnp.stack([travel, momentum, tree.front.travel, tree.front.momentum])
+    front = jnp.stack([travel, momentum, point, slope])
+    last = lax.concatenate([front[:2], tree.front[:2]], 0)
     starts = lax.dynamic_update_index_in_dim(
         tree.starts, last, slot, 0, allow_negative_indices=False
     )
@@ -189,8 +203,8 @@ def leapfrog(
         innermost = lax.fori_loop(lowest, slot, check, np.int32(-1))
     diverging = log_weight < -DIVERGENCE
     return tree._replace(
-        front=End(point, momentum, slope, travel),
-        candidate=select(take, Draw(point, gradient, logdensity, energy), tree.candidate),
+        front=front,
+        candidate=select(take, Draw.of(point, gradient, logdensity, energy), tree.candidate),
         subtree_log_weight=total,
         added=tree.added + 1,
         starts=starts,

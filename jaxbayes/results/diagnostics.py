@@ -6,12 +6,14 @@ Arrays have shape (chains, draws, parameters); a parameter that never varies get
 """
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK = 2**19  # values worked on at once, which bounds memory for large models
+_BLOCK = 2**16  # values worked on at once: they stay in cache, and memory is bounded
 
 
 class Convergence(NamedTuple):
@@ -34,7 +36,10 @@ def convergence(draws: np.ndarray, *, superchains: int | None = None) -> Converg
     With `superchains`, R-hat is the nested one of Margossian et al. (2024), for many short chains:
     consecutive chains form groups that shared a start.
     """
-    parts = [_convergence(_by_parameter(block), superchains) for block in blocks(draws)]
+    pieces = blocks(draws)
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # NumPy lets go of the GIL.
+        each = pool.map if len(pieces) > 2 else map
+        parts = list(each(lambda block: _convergence(_by_parameter(block), superchains), pieces))
     return Convergence(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
@@ -65,13 +70,14 @@ def _convergence(values: np.ndarray, superchains: int | None) -> Convergence:
     with np.errstate(all="ignore"):
         halves = _split(values)
         ordered = np.sort(values.reshape(len(values), -1))
-        low, median, high = (_quantile(ordered, q)[:, None, None] for q in (0.05, 0.5, 0.95))
+        low, high = (_quantile(ordered, level)[:, None, None] for level in (0.05, 0.95))
+        median = _quantile(ordered, 0.5)[:, None, None]
         scores = [_normal_scores(halves), _normal_scores(abs(halves - median))]
         if superchains is None:
             rhat = np.fmax(*map(_rhat, scores))
         else:
             rhat = np.fmax(*(_nested_rhat(score, superchains) for score in scores))
-        tail = np.fmin(_ess(1.0 * (halves <= low)), _ess(1.0 * (halves <= high)))
+        tail = np.fmin(*(_ess((halves <= edge).astype(np.float32)) for edge in (low, high)))
         return Convergence(rhat, _ess(scores[0]), tail)
 
 
@@ -91,28 +97,29 @@ def _score_table(count: int) -> np.ndarray:
         lower = ndtri(levels)
     else:
         lower = np.array(list(map(NormalDist().inv_cdf, levels.tolist())))
-    return np.concatenate([lower, -lower[-2::-1]])
+    return np.concatenate([lower, -lower[-2::-1]]).astype(np.float32)
 
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
     flat = values.reshape(len(values), -1)
-    count, order = flat.shape[1], np.argsort(flat)
-    ordered = np.take_along_axis(flat, order, 1)
+    count = flat.shape[1]
+    order = (np.argsort(flat) + count * np.arange(len(flat))[:, None]).ravel()
+    ordered = flat.ravel()[order]
     # Tied values share the mean of the first and the last place in their run.
-    edges = np.ones((len(flat), count + 1), bool)
-    edges[:, 1:-1] = ordered[:, 1:] != ordered[:, :-1]
-    places = np.arange(count, dtype=np.int32)
-    first = np.maximum.accumulate(np.where(edges[:, :-1], places, 0), 1)
-    last = np.minimum.accumulate(np.where(edges[:, 1:], places, count)[:, ::-1], 1)[:, ::-1]
-    scores = np.empty_like(flat)
-    np.put_along_axis(scores, order, _score_table(count)[first + last], 1)
+    begins = np.ones(len(order), bool)
+    begins[1:] = ordered[1:] != ordered[:-1]
+    begins[::count] = True
+    first = np.flatnonzero(begins)
+    lengths = np.diff(first, append=len(order))
+    scores = np.empty(len(order), np.float32)
+    scores[order] = np.repeat(_score_table(count)[2 * (first % count) + lengths - 1], lengths)
     return scores.reshape(values.shape)
 
 
 def _rhat(values: np.ndarray) -> np.ndarray:
     length = values.shape[-1]
-    within = values.var(-1, ddof=1).mean(-1)
-    between = values.mean(-1).var(-1, ddof=1)
+    within = values.var(-1, ddof=1).mean(-1, dtype=float)
+    between = values.mean(-1).var(-1, ddof=1, dtype=float)
     return np.where(np.ptp(values, (1, 2)) > 0, np.sqrt(between / within + 1 - 1 / length), np.nan)
 
 
@@ -135,7 +142,7 @@ def _ess(values: np.ndarray) -> np.ndarray:
         padded = 1 << (2 * length - 1).bit_length()
         spectrum = np.fft.rfft(values - means, padded)
         power = (spectrum.real**2 + spectrum.imag**2).mean(1)
-        covariance = np.fft.irfft(power, padded)[:, :length] / length
+        covariance = np.fft.irfft(power.astype(float), padded)[:, :length] / length
         variance = covariance[:, :1] + means.var(1, ddof=1)
         correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / variance
         correlation[:, 0] = 1

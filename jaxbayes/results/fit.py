@@ -61,7 +61,7 @@ class Fit:
     @functools.cached_property
     def _convergence(self) -> diagnostics.Convergence:
         leaves = [columns(np.asarray(leaf)) for leaf in jax.tree.leaves(self.draws)]
-        if sum(leaf.size for leaf in leaves) < 2**22:  # One call is faster than many small ones.
+        if sum(leaf.size for leaf in leaves) < 2**24:  # Joined, small leaves share the work.
             leaves = [np.concatenate(leaves, -1)]
         parts = [diagnostics.convergence(leaf, superchains=self.superchains) for leaf in leaves]
         return diagnostics.Convergence(*map(np.concatenate, zip(*parts, strict=True)))

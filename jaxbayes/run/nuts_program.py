@@ -30,9 +30,9 @@ def _row(tree: Tree, tuning: Tuning) -> Array:
     """One draw as one vector: a single buffer is a single write."""
     draw, dtype = tree.chosen, tree.acceptance.dtype
     ending = 2 * tree.diverging.astype(dtype) + (tree.turned | tree.failed).astype(dtype)
-    scalars = [draw.logdensity, draw.energy, tree.acceptance, tuning.step_size, tree.size, ending]
+    scalars = [tree.acceptance, tuning.step_size, tree.size, ending]
     scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
-    return lax.concatenate([draw.point, draw.gradient, *scalars], 0)
+    return lax.concatenate([draw.packed, *scalars], 0)
 
 
 def _at(tree: PyTree, index: Array) -> PyTree:
@@ -85,7 +85,7 @@ class NutsProgram:
             step_size = now.after(tree.acceptance / tree.size).step_size
             return tree.chosen, step_size, _write(buffer, _row(tree, now), index)
 
-        buffer = jnp.zeros((self.capacity, 2 * len(draw.point) + _SCALARS), draw.point.dtype)
+        buffer = jnp.zeros((self.capacity, 2 * self._layout.size + _SCALARS), draw.packed.dtype)
         return lax.fori_loop(first, last, transition, (draw, tuning.step_size, buffer))[1:]
 
     def ticks(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
@@ -132,7 +132,7 @@ class NutsProgram:
         return Noise(momentum, words)
 
     def _own(self, states: ContinuousState, noise: Noise) -> PyTree:
-        draw = Draw(states.point, states.gradient, states.logdensity, states.logdensity)
+        draw = Draw.of(states.point, states.gradient, states.logdensity, states.logdensity)
         return draw, states.tuning, noise
 
     def lower(self, data: PyTree, states: ContinuousState) -> Program:

@@ -50,7 +50,7 @@ def test_ticks_and_nested_loops_make_the_same_draw(x64):
 
     def both(point, noise):
         value, gradient = value_and_gradient(point)
-        tree = trajectory.begin(trajectory.Draw(point, gradient, value, value), noise, tuning)
+        tree = trajectory.begin(trajectory.Draw.of(point, gradient, value, value), noise, tuning)
         ticked, _ = jax.lax.while_loop(
             lambda carry: ~carry[1],
             lambda carry: trajectory.tick(carry[0], tuning, value_and_gradient),
