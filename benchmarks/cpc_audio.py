@@ -72,7 +72,7 @@ def speakers(path: Path) -> None:
     common.header("LibriSpeech speakers, %", "every twentieth frame")
     report("MFCC", lambda part: mfcc(part, 16_000))
     report("untrained", contexts)
-    common.train(0, model, starts)
+    common.train(0, model, starts, steps=1500)
     report("trained", contexts)
 
 

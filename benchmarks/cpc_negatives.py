@@ -16,6 +16,7 @@ RULES = ["batch", "other_examples", "same_example", 16]
 
 def audio(archive: Path, steps: int, seeds: int) -> None:
     parts = common.fsdd(archive)
+    labelled = common.Part(*(column[::5] for column in parts[0]))
     common.header("FSDD, %", "digit, five labels each", "speaker, five labels each")
     for rule in ["untrained", *RULES, "same_group"]:
         digits, speakers = [], []
@@ -25,16 +26,17 @@ def audio(archive: Path, steps: int, seeds: int) -> None:
                 groups = parts[0].speakers if rule == "same_group" else None
                 options = {"steps": steps, "negatives": rule, "groups": groups, "validation": None}
                 common.train(seed, model, parts[0].examples, **options)
-            features = common.embedded(model, *parts)
+            features = common.embedded(model, labelled, parts[1])
             voices = [part._replace(labels=part.speakers) for part in features]
-            digits.append(np.mean(common.few_label_scores(*features, each=5, draws=10)))
-            speakers.append(np.mean(common.few_label_scores(*voices, each=5, draws=10)))
+            digits.append(np.mean(common.few_label_scores(*features, each=5, draws=5)))
+            speakers.append(np.mean(common.few_label_scores(*voices, each=5, draws=5)))
         common.row(str(rule), common.percent(digits), common.percent(speakers))
 
 
 def image(folder: Path, steps: int, seeds: int) -> None:
     everything, test = common.fashion(folder)
-    labelled = common.Part(everything.examples[:3000], everything.labels[:3000])
+    labelled = common.Part(everything.examples[:2000], everything.labels[:2000])
+    test = common.Part(test.examples[:3000], test.labels[:3000])
     common.header("Fashion-MNIST, %", "600 labels")
     for rule in ["untrained", *RULES]:
         scores = []
@@ -51,7 +53,7 @@ def image(folder: Path, steps: int, seeds: int) -> None:
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("--only", choices=["audio", "image"])
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     given = parser.parse_args()
     size = (20, 1) if given.quick else (given.steps, 3)
     if given.only != "image" and (path := common.found(given.data, "fsdd/fsdd.tar")):

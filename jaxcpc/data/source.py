@@ -128,10 +128,11 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
         for entry in entries:
             if entry.name.startswith(".") or entry.name == "__MACOSX":
                 continue
-            if os.path.isdir(entry):
-                yield from _walk(Path(entry), (*parents, real))
-            else:
+            if not os.path.isdir(entry):
                 yield Path(entry)
+            elif not all(Path(entry, name).exists() for name in ("run.json", "checkpoints")):
+                # A run kept beside its data must not add its plot to them.
+                yield from _walk(Path(entry), (*parents, real))
 
 
 def describe_damage(damaged: dict[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -29,6 +30,7 @@ def save(folder: Path, state: TrainState) -> None:
     arrays = {name: to_host(leaf) for name, leaf in _named(state).items()}
     step = int(arrays["step"])
     draft = folder / f"{step}.new"
+    logging.getLogger("absl").addFilter(_is_news)
     try:
         _checkpointer().save(draft, arrays)
         if is_first_host():
@@ -43,6 +45,8 @@ def save(folder: Path, state: TrainState) -> None:
             f"Could not save step {step} in {printable(folder)}: {_first_line(error)}. Earlier "
             "checkpoints are intact. Free some space, then train again to resume."
         ) from error
+    finally:
+        logging.getLogger("absl").removeFilter(_is_news)
     if is_first_host():
         for old in saved_steps(folder)[:-KEEP]:
             (folder / str(old)).rename(folder / f"{old}.old")
@@ -122,7 +126,13 @@ def _checksums(folder: Path) -> dict[str, str]:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    # Orbax's OCDBT layout globs its own path: in a folder named "run [1]" it saves no arrays.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True))
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that it found no OCDBT files, though it was told to write none."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _first_line(error: Exception) -> str:

@@ -34,9 +34,10 @@ class Loop:
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     waiting: float = 0.0
     warned: bool = False
+    interrupted: bool = False
 
     def run(self, steps: int, checkpoint_every: int | None, progress: bool | None) -> None:
-        """Train up to `steps`. After Ctrl-C it saves, and then raises `KeyboardInterrupt`."""
+        """Train up to `steps`. After Ctrl-C it saves, and ends with `interrupted` set."""
         first, log_every = int(self.state.step), min(max(steps // 25, 10), 100)
         reader = prefetch(lambda n: self.batches.read(n, self.devices.rows), range(first, steps))
         pending: list[Any] = []
@@ -64,14 +65,14 @@ class Loop:
                     continue
                 update(done, self._log(done, steps, pending))
                 pending = []
-                stop = on_any_host(interrupt.is_set())
+                stop = self.interrupted = on_any_host(interrupt.is_set())
                 late = time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS
                 if self.folder and (due or stop or on_any_host(late and not checkpoint_every)):
                     self._check_finite(done, jax.tree.leaves(self.state.params))
                     checkpoints.save(self.folder.checkpoints, self.state)
                     saved = time.monotonic()
                 if stop:
-                    raise KeyboardInterrupt
+                    break
         self._check_finite(steps, jax.tree.leaves(self.state.params))
         self.waiting = waited / max(time.monotonic() - started, 1e-9)
 

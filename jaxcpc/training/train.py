@@ -79,6 +79,7 @@ def train(
 
     Raises:
         FloatingPointError: If the loss turns NaN. The model and the checkpoints are left intact.
+        KeyboardInterrupt: After Ctrl-C, once the model and its folder have the latest weights.
 
     See docs/cpc.md for an example.
     """
@@ -135,6 +136,8 @@ def train(
         loop.run(settings.steps, checkpoint_every, progress)
     trained = loop.state.params, loop.state.buffers
     nnx.update(model, *jax.tree.map(lambda leaf: like(leaf, to_host(leaf)), trained))
+    if loop.interrupted:
+        raise KeyboardInterrupt
     damaged = source.damaged
     if held_out:
         held_out.source.warn_of_damage()

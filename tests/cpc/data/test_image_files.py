@@ -44,6 +44,14 @@ def test_what_is_transparent_reads_as_white_whatever_it_hides(tmp_path):
     assert (read(tmp_path, (8, 8, 3)) == 255).all()
 
 
+def test_a_run_kept_among_its_images_is_not_data(tmp_path):
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "run" / "run.json").touch()
+    for name in ("a.png", "run/curves.png"):
+        Image.fromarray(RAMP).save(tmp_path / name)
+    assert ImageFiles(tmp_path).names == ["a.png"]
+
+
 def test_damaged_and_huge_images_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxcpc.data.images.MAX_PIXELS", 1000)
     Image.new("L", (40, 40)).save(tmp_path / "huge.png")

@@ -73,8 +73,10 @@ def test_ctrl_c_and_a_full_disk_lose_nothing_and_resume_exactly(finished, tmp_pa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(RunFolder, "write_log", interrupt)
+    model = fresh()
     with pytest.raises(KeyboardInterrupt):
-        train(checkpoint=tmp_path, checkpoint_every=25)
+        train(model, checkpoint=tmp_path, checkpoint_every=25)
+    chex.assert_trees_all_equal(nnx.state(model), nnx.state(jaxcpc.load(tmp_path)))
     assert os.listdir(tmp_path / "checkpoints") == ["11"]
     with pytest.raises(OSError, match=r"No space left.*Earlier checkpoints are intact"):
         train(checkpoint=tmp_path, checkpoint_every=25)
@@ -193,8 +195,8 @@ def test_a_cut_foreign_or_newer_record_is_refused(copy, change, message):
 
 
 def test_a_cut_checkpoint_is_refused_and_the_one_before_it_works(copy):
-    for file in (copy / "checkpoints" / "60").glob("**/d/*"):
-        file.write_bytes(file.read_bytes()[:50])
+    file = copy / "checkpoints" / "60" / "model.context.recurrent" / "c" / "0" / "0"
+    file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(ValueError, match=r"60 is damaged.*Move it away"):
         jaxcpc.load(copy)
     shutil.rmtree(copy / "checkpoints" / "60")
