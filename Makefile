@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench docs
+.PHONY: demo test test-manual test-slow lint bench docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -17,6 +17,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+test-manual: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m manual tests/test_manual.py $(ARGS)
+
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
@@ -29,4 +32,5 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/installed
-	$(BIN)/python docs/build_reference.py
+	$(BIN)/pdoc --docformat google --output-directory out/reference jaxbayes jaxbayes.nn jaxcpc \
+		jaxbayes.nn.metrics jaxbayes.models.bpmf jaxbayes.models.lda jaxbayes.models.mmsb

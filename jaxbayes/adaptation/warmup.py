@@ -83,7 +83,7 @@ class Warmup(NamedTuple):
         if self.elapsed >= self.end - self._final_steps:
             gain = 0.0 if warmup.done else 0.1
             states = _replace(states, lambda i, s: tuner.finish(s, history[i], steps, gain))
-            return warmup._replace(history=None) if warmup.done else warmup, states
+            return warmup._trimmed(), states
 
         verdicts = []
 
@@ -98,7 +98,10 @@ class Warmup(NamedTuple):
         if warmup.elapsed >= warmup.end - warmup._final_steps and warmup.runaway < 0:
             gain = 0.0 if warmup.done else 0.25
             states = _replace(states, lambda i, s: tuner.finish(s, history[i], 0, gain))
-        return warmup, states
+        return warmup._trimmed(), states
+
+    def _trimmed(self) -> "Warmup":
+        return self._replace(history=None) if self.done else self
 
     def _judge(self, states: ContinuousState, verdict: tuner.Verdict) -> tuple["Warmup", PyTree]:
         assert self.history is not None

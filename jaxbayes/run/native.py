@@ -23,14 +23,14 @@ _EMITTED = frozenset(
     abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type broadcast_in_dim cbrt ceil clamp closed_call clz concatenate cond
     convert_element_type copy cos cosh cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call
-    custom_vjp_call digamma div dot_general dynamic_slice dynamic_update_slice empty eq erf erf_inv
-    erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to lgamma log log1p
-    logistic lt lt_to max min mul ne neg nextafter not or pad population_count pow random_bits
-    random_fold_in random_gamma random_seed random_split random_unwrap random_wrap reduce_and
-    reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan scatter
-    scatter-add select_n shard_map
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice
-    split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while xor
+    custom_vjp_call digamma div dot_general dynamic_slice dynamic_update_slice empty empty2 eq erf
+    erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to lgamma
+    log log1p logistic lt lt_to max min mul ne neg nextafter not or pad polynomial population_count
+    pow random_bits random_fold_in random_gamma random_seed random_split random_unwrap random_wrap
+    reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
+    scan scatter scatter-add select_n shard_map shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan
+    tanh tile transpose unstack while xor
     """.split()  # noqa: SIM905
 )
 _MOVES = frozenset({"broadcast_in_dim", "dynamic_slice", "dynamic_update_slice", "gather", "slice"})

@@ -17,8 +17,9 @@ from jaxbayes.adaptation.tuner import History
 from jaxbayes.kernels import trajectory
 from jaxbayes.kernels.continuous import ContinuousState, Tuning
 from jaxbayes.kernels.trajectory import Draw, Noise, Tree
+from jaxbayes.run.memory import Keeper
 from jaxbayes.run.native import Program
-from jaxbayes.run.placement import Placement, chain_of, to_host
+from jaxbayes.run.placement import Placement, chain_of
 from jaxbayes.run.stepping import BUFFER_BYTES, Records, join
 from jaxbayes.target import Layout
 from jaxbayes.target.trees import Array, PyTree
@@ -68,7 +69,7 @@ class NutsProgram:
             layout,
             placement,
         )
-        self._keep = keep and jax.jit(jax.vmap(jax.vmap(lambda position: keep(position))))
+        self._keep = keep and Keeper(keep)
         room = BUFFER_BYTES * min(placement.chains, 64) // placement.chains
         self.capacity = int(np.clip(room // (4 * (3 * layout.size + _SCALARS)), 4, 512))
         self._program: Any = None
@@ -147,7 +148,7 @@ class NutsProgram:
     def example(self, data: PyTree, states: ContinuousState) -> Records:
         """The shapes of one draw's record."""
         rows = np.ones((len(states.point), 1, 2 * self._layout.size + _SCALARS), states.point.dtype)
-        return chain_of(chain_of(self._records(rows, 0, 1, states.tuning), 0), 0)
+        return chain_of(chain_of(self._records(rows, 0, 1, adapting=False), 0), 0)
 
     def advance(
         self,
@@ -161,6 +162,7 @@ class NutsProgram:
     ) -> tuple[ContinuousState, Records]:
         """Take `rows` draws, `thin` steps apart, from step `first` on."""
         size, step, end, parts = self._layout.size, first, first + rows * thin, []
+        adapting = states.tuning.gain is not None and states.tuning.gain.any()
         while step < end:
             block, low = divmod(step, self.capacity)
             high = min(self.capacity, low + end - step)
@@ -174,12 +176,12 @@ class NutsProgram:
                 tuning=states.tuning._replace(step_size=step_size),
             )
             skipped = (first - step - 1) % thin
-            parts.append(self._records(buffer[:, low:high], skipped, thin, states.tuning))
+            parts.append(self._records(buffer[:, low:high], skipped, thin, adapting))
             step += high - low
         records = join(parts)
         return states, records._replace(stats=_thinned(records.stats, thin))
 
-    def _records(self, rows: np.ndarray, skipped: int, thin: int, tuning: Tuning) -> Records:
+    def _records(self, rows: np.ndarray, skipped: int, thin: int, adapting: bool) -> Records:
         size, kept = self._layout.size, rows[:, skipped::thin]
         value, energy, acceptance, step_size, steps, ending = np.moveaxis(
             rows[..., 2 * size :], 2, 0
@@ -199,23 +201,10 @@ class NutsProgram:
             "step_size": step_size.copy(),
             "logdensity": logdensity,
         }
-        seen = []
-        if tuning.gain is not None and tuning.gain.any():
-            seen = [History(rows[..., :size], rows[..., size : 2 * size], value, step_size)]
-        return Records(self._kept(position), stats, seen)
-
-    def _kept(self, position: PyTree) -> PyTree:
-        if self._keep is None:
-            return position
-        count = jax.tree.leaves(position)[0].shape[1]
-
-        def pad(leaf: np.ndarray) -> np.ndarray:  # One shape means one compilation.
-            padded = np.zeros((len(leaf), self.capacity, *leaf.shape[2:]), leaf.dtype)
-            padded[:, :count], padded[:, count:] = leaf, leaf[:, :1] if count else 1
-            return padded
-
-        kept = to_host(self._keep(jax.tree.map(pad, position)))
-        return jax.tree.map(lambda leaf: leaf[:, :count], kept)
+        if adapting:
+            seen = History(rows[..., :size], rows[..., size : 2 * size], value, step_size)
+            return Records(None, stats, [seen])
+        return Records(self._keep(position) if self._keep else position, stats, [])
 
 
 def _thinned(stats: dict[str, np.ndarray], thin: int) -> dict[str, np.ndarray]:

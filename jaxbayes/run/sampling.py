@@ -18,7 +18,7 @@ from jaxbayes.run import settings
 from jaxbayes.run.checkpoint import Checkpoint
 from jaxbayes.run.driver import chain_seeds
 from jaxbayes.run.loop import Loop, Moment
-from jaxbayes.run.memory import require_room
+from jaxbayes.run.memory import memory_limit, require_room, size_of
 from jaxbayes.run.posterior import Posterior
 from jaxbayes.run.progress import ProgressBar
 from jaxbayes.target import Layout
@@ -195,7 +195,11 @@ class _Goal:
         factor = self.shortfall(Fit(loop.stored()[0], superchains=_superchains(len(loop.seeds))))
         if factor <= 1:
             return 0
-        return min(self.most, math.ceil(loop.moment.rows * np.clip(1.1 * factor, 1.2, 10)))
+        # Growing copies the draws once, and what is already drawn must never be lost to that.
+        room = 0.4 * memory_limit() * loop.moment.rows / size_of(loop.stored())
+        return int(
+            min(self.most, room, math.ceil(loop.moment.rows * np.clip(1.1 * factor, 1.2, 10)))
+        )
 
 
 def _finish(loop: Loop, posterior: Posterior, identity: dict[str, Any], goal: _Goal) -> Fit:
@@ -250,6 +254,6 @@ def _run_problems(fit: Fit, loop: Loop, posterior: Posterior, goal: _Goal) -> It
     elif goal.active and not loop.interrupted and goal.shortfall(fit) > 1:
         yield Problem(
             "target",
-            f"The run reached max_draws={goal.most} before an ESS of {goal.ess:g} and an R-hat of "
-            f"{goal.rhat:g}. Continue with jaxbayes.extend, or reparameterise.",
+            f"The run reached its cap, {moment.rows} draws a chain, before an ESS of {goal.ess:g} "
+            f"and an R-hat of {goal.rhat:g}. Raise max_draws or thin, or reparameterise.",
         )

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxbayes.adaptation import warmup
 from jaxbayes.kernels.protocol import Kernel, merge_infos
+from jaxbayes.run.memory import size_of
 from jaxbayes.run.native import Program
 from jaxbayes.run.placement import Placement, chain_of
 from jaxbayes.target import Target
@@ -122,8 +123,7 @@ class Stepper:
             state = chain_of(states, 0)
             stats = self._step.eval_shape(data, state, np.zeros(2, np.uint32), np.uint32(0))[1]
             self._stats, self._example = stats, self._record.eval_shape(data, state, stats)
-            size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._example))
-            self.capacity = int(np.clip(BUFFER_BYTES // max(1, size), 1, 256))
+            self.capacity = int(np.clip(BUFFER_BYTES // size_of(self._example), 1, 256))
         return self._example
 
     def chunk(self, shared: PyTree, own: PyTree) -> tuple[PyTree, Records]:

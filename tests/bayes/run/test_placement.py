@@ -113,3 +113,26 @@ def test_two_hosts_give_the_draws_of_one(tmp_path):
     for number in range(2):
         np.testing.assert_array_equal(jb.load(tmp_path / f"chains{number}").draws, alone.draws)
         assert_right(jb.load(tmp_path / f"rows{number}"))
+
+
+@pytest.mark.parametrize("rows", [7, 30_000])
+def test_a_native_function_computes_what_a_plain_one_does(rows):
+    def density(x, data):
+        mean = x[data["group"]] + data["matrix"] @ jnp.cumsum(x) + jax.nn.logsumexp(x)
+        path = jax.lax.scan(lambda a, b: (jnp.tanh(a + b),) * 2, x[0], x.at[2].set(1.0))[1]
+        extra = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, path) + jax.scipy.special.gammaln(x**2)
+        return jnp.mean(jax.nn.softplus(mean)) + extra.sum() + jax.scipy.stats.norm.logcdf(x).max()
+
+    def descend(data, x):
+        return jax.lax.fori_loop(
+            0, data["steps"], lambda _, x: x - jax.grad(density)(x, data) / 50, x
+        )
+
+    generator = np.random.default_rng(0)
+    data = {"group": generator.integers(8, size=rows), "matrix": generator.normal(size=(rows, 8))}
+    data, starts = data | {"steps": 3, "unused": 1.0}, np.linspace(0.5, 2, 8, dtype="f4")[None]
+    where = placement.Placement.choose(1, None, None)
+    program = where.lower(descend, where.share(data), starts)
+    assert program._witnessed
+    result = where.call(program, where.share(data), starts, brief=False)
+    np.testing.assert_allclose(result[0], jax.jit(descend)(data, starts[0]), rtol=1e-4)

@@ -1,5 +1,7 @@
 import collections
+import gc
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -247,3 +249,15 @@ def test_bad_input_is_refused_before_the_sampler_compiles(
 def test_a_seed_is_not_a_key():
     with pytest.raises(TypeError, match=r"jax.random.key\(0\)"):
         jb.sample(0, scale, START)
+
+
+@pytest.mark.parametrize("calls", [5, pytest.param(100, marks=pytest.mark.slow)])
+def test_old_closures_and_data_are_let_go(calls, monkeypatch):
+    monkeypatch.setattr("jaxbayes.run.driver.PROGRAMS._size", 2)
+    watched = []
+    for number in range(calls):
+        centre, data = np.full(3, float(number)), jnp.zeros(3)
+        jb.sample(KEY, lambda x, y, c=centre: -jnp.sum((x - y - c) ** 2), 0, data=data, **ONE)
+        watched += [weakref.ref(centre), weakref.ref(data)]
+    gc.collect()
+    assert sum(reference() is not None for reference in watched) <= 3

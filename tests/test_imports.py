@@ -1,0 +1,65 @@
+"""Which folder may import which, and what importing costs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A folder imports only from those before it.
+ORDER = {
+    "jaxbayes": "target kernels adaptation results run montecarlo estimation models nn loading",
+    "jaxcpc": "loss information models data training evaluation cli __main__",
+}
+
+
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_folders_import_only_from_those_before_them(package):
+    order, (other,) = ORDER[package].split(), set(ORDER) - {package}
+    faults = []
+    for file in (ROOT / package).rglob("*.py"):
+        folder = file.relative_to(ROOT / package).parts[0].removesuffix(".py")
+        allowed = order if folder == "__init__" else order[: order.index(folder) + 1]
+        banned = {other, "benchmarks", "tests", "pickle"}
+        banned |= {"flax"} if package == "jaxbayes" and folder != "nn" else set()
+        banned |= {"jax", "flax"} if (package, folder) == ("jaxcpc", "data") else set()
+        faults += [
+            f"{file.relative_to(ROOT)} imports {'.'.join(name)}"
+            for name in imported(file)
+            if name[0] in banned or (name[0] == package and name[1:] and name[1] not in allowed)
+        ]
+    assert not faults
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
+
+
+def test_importing_starts_no_back_end_changes_no_setting_and_loads_nothing_heavy():
+    code = """
+import sys, jax, flax.nnx
+before, loaded = dict(jax.config.values), set(sys.modules)
+import jaxbayes, jaxbayes.models, jaxbayes.nn, jaxcpc
+[getattr(jaxcpc, name) for name in jaxcpc.__all__]
+assert {name: jax.config.values[name] for name in before} == before
+heavy = "arviz arviz_stats blackjax matplotlib numpyro orbax pandas scipy.stats sklearn".split()
+print([name for name in heavy if name in sys.modules and name not in loaded])
+jax.config.update("jax_num_cpu_devices", 3)  # This fails once a back end has started.
+print(jax.device_count("cpu"))
+"""
+    assert python(code).stdout.split() == ["[]", "3"]
+
+
+def test_the_command_line_does_not_wait_for_jax():
+    assert python("import sys, jaxcpc.cli; print('jax' in sys.modules)").stdout.strip() == "False"
