@@ -25,11 +25,11 @@ class Prediction(NamedTuple):
     mean: np.ndarray
     std: np.ndarray
 
-    def interval(self, probability: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The ends of a central interval, from a normal with this mean and sd."""
-        if not 0 < probability < 1:
-            raise ValueError(f"probability must be between 0 and 1, but it is {probability!r}.")
-        reach = NormalDist().inv_cdf(0.5 + probability / 2) * self.std
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, but it is {level!r}.")
+        reach = NormalDist().inv_cdf(0.5 + level / 2) * self.std
         return self.mean - reach, self.mean + reach
 
 

@@ -65,11 +65,10 @@ def _detect_separator(path: PathLike, lines: list[tuple[int, str]], wanted: int)
     def merit(separator: str) -> tuple[int, int]:
         rows = [row for _, line in lines if len(row := _split(line, separator)) >= wanted]
         width, count = max(Counter(map(len, rows)).items(), key=lambda x: x[1], default=(0, 0))
-        numeric = [
-            all(NUMBER.fullmatch(x) for x in row[:wanted]) for row in rows if len(row) == width
-        ]
+        cells = [x for row in rows if len(row) == width for x in row[:wanted]]
+        numbers = sum(map(bool, map(NUMBER.fullmatch, cells)))
         # Titles often hold spaces, so a real separator wins unless spaces fit many more lines.
-        return count >= len(lines) / 2, sum(numeric) * 2 + count * (1 if separator == " " else 2)
+        return count >= len(lines) / 2, numbers * 2 + count * (1 if separator == " " else 2)
 
     merits = {separator: merit(separator) for separator in _SEPARATORS}
     best = max(merits, key=merits.__getitem__)
@@ -109,13 +108,17 @@ def _find_start(
             if known or (names and set(names) <= set(fields)):
                 return index, True
     if numeric:
-        above = rows[first - 1][1] if first else []
-        is_header = len(above) >= len(wanted) and sum(map(bool, above)) >= len(wanted)
-        if header is not False and is_header and len(above) == width:
-            return first - 1, True
-        return first, bool(header) or (
-            header is None and rows[first][1] == ["", *map(str, range(width - 1))]
-        )
+        # Full rows above the first number are a header, unless several or their ids recur.
+        full = [i for i in range(first) if len(rows[i][1]) == width]
+        full = [i for i in full if sum(map(bool, rows[i][1])) >= len(wanted)]
+        if not full:
+            pandas = rows[first][1] == ["", *map(str, range(width - 1))]
+            return first, pandas if header is None else header
+        top = rows[full[0]][1]
+        later = {x for _, fields in rows[full[0] + 1 :] if fields != top for x in fields if x}
+        if header or (header is None and len(full) == 1 and later.isdisjoint(top)):
+            return full[-1], True
+        return full[0], header
     for index, (_, fields) in enumerate(rows):
         if len(fields) == width and _filled(fields) >= len(wanted):
             return index, header

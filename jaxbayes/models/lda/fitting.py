@@ -48,7 +48,8 @@ def fit(
         learn_alpha, learn_eta, exact: See `gibbs`.
         chains: Chains find different topics, and an average would blur them. So the fit reports
             the chain of highest density, and in `agreement` how well the others match it.
-        warmup: Sweeps before the first draw; by default half of them.
+        warmup: Sweeps before the first draw; by default half of them. They start from a
+            larger η, under which topics form sooner.
         draws: How many sweeps are averaged, evenly spaced; by default up to 20.
 
     >>> documents = [["cat", "dog"] * 20, ["bond", "stock"] * 20, ["dog", "cat"] * 20]
@@ -59,7 +60,9 @@ def fit(
     counts, words = as_counts(counts, vocabulary)
     chains, generator = whole_number("chains", chains), host_generator(key)
     starts = [_start(generator, counts, num_topics, alpha, eta) for _ in range(chains)]
-    corpus, size = _corpus(counts), 4 * chains * sum(counts.shape) * num_topics
+    size = 4 * chains * sum(counts.shape) * num_topics
+    plan = running.plan(sweeps, warmup, draws, share=0.5, most=20, draw_bytes=size)
+    corpus = _corpus(counts, cooling=int(0.9 * plan["warmup"]))
     run, problems = running.run_chains(
         key,
         gibbs(exact=exact, learn_alpha=learn_alpha, learn_eta=learn_eta),
@@ -69,7 +72,7 @@ def fit(
         progress=progress,
         checkpoint=checkpoint,
         label="LDA",
-        **running.plan(sweeps, warmup, draws, share=0.5, most=20, draw_bytes=size),
+        **plan,
     )
     means = [_average(*(leaf[chain] for leaf in run.draws)) for chain in range(chains)]
     log_joint = np.stack([mean.log_joint for mean in means])
@@ -103,12 +106,12 @@ def prepare(
     """
     counts = as_counts(counts)[0]
     start = _start(host_generator(key), counts, num_topics, alpha, eta)
-    return _corpus(counts), start
+    return _corpus(counts, cooling=0), start
 
 
-def _corpus(counts: "csr_array") -> Corpus:
+def _corpus(counts: "csr_array", cooling: int) -> Corpus:
     documents, words = tokens_of(counts)
-    sizes = (np.asarray(counts.sum(axis), np.int32) for axis in (None, 1, 0))
+    sizes = (np.asarray(x, np.int32) for x in (len(words), counts.sum(1), counts.sum(0), cooling))
     return Corpus(documents, words, *sizes)  # type: ignore[arg-type]
 
 

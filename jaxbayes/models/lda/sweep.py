@@ -54,7 +54,7 @@ class Gibbs:
     def step(self, key: Array, logdensity: Any, state: State) -> tuple[State, Info]:
         corpus = data_of(logdensity, Corpus, "lda")
         whole = whole_of(logdensity, state.position)
-        eta = whole["eta"].astype(jnp.float32)
+        eta = _cooled(corpus, whole["eta"], len(whole["alpha"]), state.sweeps)
         priors = Priors(pad_alpha(whole["alpha"]), eta, eta * len(corpus.word_frequencies))
         topics, counts = self.redraw(stream(key), corpus, whole["topics"], state.counts, priors)
         moved = (topics != whole["topics"]).sum(dtype=jnp.int32) / corpus.size
@@ -128,6 +128,16 @@ def gibbs(
     if block_size is not None and whole_number("block_size", block_size) > 1 and exact:
         raise ValueError("Blocks of tokens are not exact. Leave out block_size, or exact=True.")
     return Gibbs(exact, block_size, bool(learn_alpha), bool(learn_eta))
+
+
+def _cooled(corpus: Corpus, eta: Array, num_topics: int, sweeps: Array) -> Array:
+    """η during warm-up. Under a small one, rare words stick in the topics where they start.
+
+    So it starts at the mean count of a word in a topic, at most 1, and falls geometrically.
+    """
+    warm = jnp.minimum(corpus.size / float(len(corpus.word_frequencies) * num_topics), 1)
+    left = jnp.maximum(corpus.cooling - sweeps, 0) / jnp.maximum(corpus.cooling, 1)
+    return (eta * jnp.maximum(warm / eta, 1) ** left).astype(jnp.float32)
 
 
 def as_alpha(alpha: Any, num_topics: int) -> np.ndarray:

@@ -30,6 +30,8 @@ class Corpus(NamedTuple):
     size: Array
     document_lengths: Array
     word_frequencies: Array
+    cooling: Array | int = 0
+    """The first sweeps, over which η falls to its value. As data, it compiles nothing."""
 
 
 class Counts(NamedTuple):

@@ -1,0 +1,52 @@
+import gzip
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from jaxbayes.models import lda
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    counts=arrays(int, array_shapes(min_dims=2, max_dims=2), elements=st.integers(0, 3)),
+    ending=st.sampled_from(["\n", "\r\n", " \n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_generated_files_read_back(tmp_path_factory, counts, ending, encoding, pack):
+    path = tmp_path_factory.getbasetemp() / "corpus"
+    lines = [[f"{w}:{n}" for w, n in enumerate(row) if n] for row in counts]
+    path.write_bytes(pack(ending.join(" ".join([str(len(x)), *x]) for x in lines).encode(encoding)))
+    np.testing.assert_array_equal(lda.read_ldac(path, num_words=counts.shape[1]).toarray(), counts)
+    entries = [f"{d + 1} {w + 1} {n}" for (d, w), n in np.ndenumerate(counts) if n]
+    text = ending.join(map(str, [*counts.shape, len(entries), *entries]))
+    path.write_bytes(pack(text.encode(encoding)))
+    np.testing.assert_array_equal(lda.read_uci(path).toarray(), counts)
+
+
+@pytest.mark.parametrize(
+    ("reader", "text", "message"),
+    [
+        (lda.read_ldac, "1 0:1\n3 0:1 1:2", "line 2: it starts with '3' and has 2"),
+        (lda.read_ldac, "1 0:1.5", "line 1: '0:1.5' is not id:count"),
+        (lda.read_ldac, "1 0:-1", "line 1"),
+        (lda.read_ldac, "", "no documents"),
+        (lda.read_uci, "1\n2\n2\n1 1 1", "announces 2 entries but holds 1"),
+        (lda.read_uci, "1\n2\n1\n1 0 1", "line 4"),
+        (lda.read_uci, "1 1 1", "line 1: a UCI file gives the number of documents"),
+        (lda.read_vocabulary, "a\n\nb", "line 2 is blank"),
+    ],
+)
+def test_broken_files_name_the_line(tmp_path, reader, text, message):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        reader(tmp_path / "file")
+
+
+def test_the_associated_press_corpus(shared):
+    counts = lda.read_ldac(shared / "corpora" / "ap.ldac.gz")
+    assert (counts.shape, counts.sum()) == ((2246, 10473), 435_838)
+    assert len(lda.read_vocabulary(shared / "corpora" / "ap.vocab.gz")) == 10473
