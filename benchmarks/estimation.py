@@ -72,7 +72,7 @@ def ours(p: posteriors.Posterior) -> tuple[float, float, Any]:
 
 def error(params: Any, truth: tuple[Any, Any]) -> float:
     gaps = jax.tree.map(lambda x, mode, sd: np.max(abs(x - mode) / sd), params, *truth)
-    return float(np.max(np.nan_to_num(jax.tree.leaves(gaps), nan=np.inf)))
+    return float(np.max(np.nan_to_num(jax.tree.leaves(gaps), nan=np.inf, posinf=np.inf)))
 
 
 def prepare(p: posteriors.Posterior) -> tuple[tuple[Any, Any], tuple[float, int]]:
@@ -159,7 +159,8 @@ def map_table(names: list[str], folder: Path) -> bool:
     else:
         print("numpyro is not installed, so its columns are skipped.\n")
     print(
-        "| posterior | ours, s | again, s | error | AutoDelta Adam, s | error | BFGS, s | error | speed-up |"
+        "| posterior | ours, s | again, s | error "
+        "| AutoDelta Adam, s | error | AutoDelta BFGS, s | error | speed-up |"
     )
     print("|---|" + "--:|" * 8)
     accurate = True

@@ -51,7 +51,7 @@ def main() -> None:
     init = {"intercept": 0.0, "slopes": jnp.zeros(10), "sigma": 1.0}
     sample_key, simulate_key = jax.random.split(jax.random.key(0))
     draws = 500 if options.quick else 1000
-    results = {
+    results: dict[str, jb.Estimate | jb.Fit] = {
         "MLE": jb.mle(model, init, data=train),
         "MAP": jb.map_estimate(model, init, data=train),
         "posterior": jb.sample(sample_key, model, init, data=train, draws=draws),
@@ -70,7 +70,7 @@ def main() -> None:
         axes.vlines(middle, low, high, color="C0", alpha=0.15, label="90% interval")
         axes.plot(middle[inside], test["y"][inside], "k.", markersize=4, label="inside")
         axes.plot(middle[~inside], test["y"][~inside], "C3.", markersize=4, label="outside")
-        axes.set_title(f"{name}: log-likelihood {score:.2f}, {inside.mean():.0%} inside")
+        axes.set_title(f"{name}\nlog-likelihood {score:.2f}, {inside.mean():.0%} inside")
         axes.set_xlabel("predicted progression")
     grid[0].set_ylabel(f"progression of {len(unseen)} held-out patients")
     grid[0].legend(loc="upper left")

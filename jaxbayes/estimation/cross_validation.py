@@ -137,7 +137,8 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
     if "log_ratio" in fit.stats:
         log_weights = fit.stats["log_ratio"].ravel()
     base = np.zeros(count) if log_weights is None else log_weights - log_weights.max()
-    efficiency, parts, step = _efficiency(fit), [], max(1, _CACHED // count)
+    efficiency, step = _efficiency(fit), max(1, _CACHED // count)
+    parts: list[np.ndarray] = []
     for block in _blocks(model, fit, draws, data):
         block[base == -np.inf] = 0
         if not (finite := np.isfinite(block).all(0)).all():

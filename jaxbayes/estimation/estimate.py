@@ -32,6 +32,11 @@ _MESSAGES = {
         "collinear columns. Drop what is redundant, or add a prior. If columns are only nearly "
         "collinear, centre and scale them, or turn on jax_enable_x64."
     ),
+    Verdict.SATURATED: (
+        "The optimum may not exist: the density is still rising in {names} where its gradient "
+        "turns NaN, as when separable data round a probability to 1. Write the likelihood in log "
+        "space, as with jax.nn.log_sigmoid, and use a proper prior if the data are separable."
+    ),
     Verdict.STALLED: (
         "The optimiser stalled in {names}, {distance} standard errors from where the Hessian puts "
         "the optimum. Either the density has a kink there, as abs(x) has, or rounding hides the "

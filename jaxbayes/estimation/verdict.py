@@ -23,11 +23,12 @@ class Verdict(IntEnum):
     """Tied to a coordinate that runs off, so without a standard error, but not at fault."""
     UNFINISHED = 2
     STALLED = 3
-    UNIDENTIFIED = 4
-    BOUNDARY = 5
-    RUNAWAY = 6
-    UNBOUNDED = 7
-    NOT_FINITE = 8
+    SATURATED = 4
+    UNIDENTIFIED = 5
+    BOUNDARY = 6
+    RUNAWAY = 7
+    UNBOUNDED = 8
+    NOT_FINITE = 9
 
 
 def is_certified(optimum: Optimum, tolerance: float) -> Array:
@@ -76,10 +77,13 @@ def judge(
     lengths = relative_length(directions, position[None])
     directions = directions / xp.where(lengths > 0, lengths, 1)[:, None]
 
-    steps = xp.concatenate([directions, -directions, 4 * directions, -4 * directions, nudges])
-    changes = objective.at_rows(position[None] + steps)[0] - value
+    rungs = [directions, -directions, 4 * directions, -4 * directions]
+    steps = xp.concatenate([optimum.newton_step[None], *rungs, nudges])
+    values, gradients = objective.at_rows(position[None] + steps)
+    changes = values - value
+    saturated = xp.any(xp.isfinite(changes) & (changes < 0) & ~xp.isfinite(gradients).all(1))
     walled = ~xp.isfinite(changes[-len(nudges) :]) & (gradient != 0)
-    near, far = changes[: -len(nudges)].reshape(2, 2, -1)
+    near, far = changes[1 : -len(nudges)].reshape(2, 2, -1)
     level = (abs(near) <= negligible) | (stationary & xp.isnan(near))
     rises = ~(near < -negligible) & ((near > negligible) | (far > negligible))
     # A shallow bowl is level close by too, but it rises alike on both sides.
@@ -97,7 +101,8 @@ def judge(
     exploded = ~stationary & (abs(position) > 1e12 * (1 + abs(start)))
     to_edge = objective.jacobian_slope(position) * course < 0
 
-    unfinished = xp.where(optimum.steps >= max_steps, Verdict.UNFINISHED, Verdict.STALLED)
+    stalled = xp.where(saturated, Verdict.SATURATED, Verdict.STALLED)
+    unfinished = xp.where(optimum.steps >= max_steps, Verdict.UNFINISHED, stalled)
     behind = ~stationary & ~(lagging < 0.3 * lagging.max())
     causes = [
         (~xp.isfinite(value), Verdict.NOT_FINITE),

@@ -174,7 +174,7 @@ def rejection(
         accepted += len(chosen)
         proposed += size if accepted < draws else int(chosen[-1]) + 1
         rounding = 16 * np.finfo(densities.dtype).eps * (1 + abs(log_bound) + np.abs(densities))
-        exceeded += np.count_nonzero(ratios - log_bound > rounding)
+        exceeded += int(np.sum(ratios - log_bound > rounding))
         highest = max(highest, ratios.max())
     positions, densities = jax.tree.map(lambda *parts: np.concatenate(parts)[None], *kept)
     rate = accepted / proposed

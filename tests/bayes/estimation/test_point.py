@@ -164,6 +164,17 @@ class TestNoUniqueOptimum:
         np.testing.assert_allclose(estimate.params, y.mean(0), atol=1e-3)
 
 
+def test_separable_data_that_saturate_a_sigmoid_are_reported():
+    def likelihood(p, d):
+        return stats.bernoulli.logpmf(d["y"], jax.nn.sigmoid(d["x"] @ p["beta"]))
+
+    model = jb.Model(flat, likelihood)
+    for seed in range(5):
+        data = uncentred("logistic", seed)
+        data["y"] = 1.0 * (data["x"][:, 2] > 104)
+        assert list(failure(model, {"beta": np.zeros(4)}, data)[1]) in (["saturated"], ["runaway"])
+
+
 def test_a_curved_ridge_and_an_unused_parameter_are_not_identified():
     model = jb.Model(flat, lambda p, y: -((y - p["a"] * p["b"]) ** 2) - (y - p["c"]) ** 2)
     y = np.random.default_rng(0).normal(3, 1, 50)

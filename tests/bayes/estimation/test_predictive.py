@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import jaxbayes as jb
+from jaxbayes.estimation import predictive
 from jaxbayes.montecarlo import batches
 from tests.bayes.estimation.conjugate import Regression
 
@@ -93,6 +94,14 @@ def test_a_fit_from_another_model_is_noticed(problem):
         jb.log_predictive(problem.model, jb.Fit(draws | {"variance": -draws["variance"]}), NEW)
     with pytest.warns(jb.SamplingWarning, match='never reads "extra"'):
         jb.log_predictive(problem.model, jb.Fit(draws | {"extra": draws["variance"]}), NEW)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_running_average_lowers_for_accelerators(platform):
+    program = jax.jit(lambda *args: predictive._accumulate(NORMAL.log_likelihood, *args))
+    rows, draws = jnp.zeros(5), jnp.zeros(3)
+    exported = jax.export.export(program, platforms=[platform])((rows, rows), draws, draws, rows)
+    assert exported.platforms == (platform,)
 
 
 @pytest.mark.slow

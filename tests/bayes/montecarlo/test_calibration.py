@@ -68,8 +68,7 @@ def test_a_missing_hastings_term_is_caught():
 def test_a_stale_cached_density_is_caught():
     assert check(TwoBlocks(refresh=True))
     broken = check(TwoBlocks(refresh=False))
-    print(broken)
-    assert not broken.passed
+    assert broken.p_value < 1e-10
 
 
 def without_jacobian():
@@ -87,6 +86,7 @@ def test_a_kernel_that_never_moves_does_not_pass():
     assert not result and '"mu" never moved' in repr(result)
 
 
+@pytest.mark.slow
 def test_simulation_based_calibration_passes_a_right_model_and_fails_a_wrong_one():
     right = jb.check_model(KEY, MODEL, draw_prior, simulate, simulations=50)
     assert right.passed and right.ranks["sd"].shape == (50,)

@@ -24,14 +24,15 @@ WIDE = lambda key: 8 * jax.random.normal(key, (2,)), lambda x: norm.logpdf(x, 0,
     "name",
     [
         "hmc",
-        "random_walk",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("mala", "nuts", "slice_sampler")),
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in ("random_walk", "mala", "nuts", "slice_sampler")
+        ),
     ],
 )
 def test_the_weights_of_far_modes_are_right(name):
     fit = jb.smc(KEY, mixture, *WIDE, kernel=getattr(kernels, name)())
     share = jb.expectation(lambda x: x[0] < 0, fit)
-    print(name, share, fit.estimates)
     assert share.mean == pytest.approx(0.3, abs=0.03)
     assert abs(fit.estimates["log_evidence"]) < 4 * fit.estimates["log_evidence_error"] < 0.3
 
