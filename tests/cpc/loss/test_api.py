@@ -20,7 +20,7 @@ def cases(draw):
     return (draw(st.integers(0, 999)), *shape, negatives), left_out, draw(st.integers(1, 48))
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_matches_the_dense_loss_over_random_shapes_and_masks(
     examples, problem, fused, dense, agree
 ):

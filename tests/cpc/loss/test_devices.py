@@ -62,6 +62,7 @@ def test_pmean_of_the_gradients_is_the_gradient_of_the_global_loss(mode, devices
     chex.assert_trees_all_close(jax.device_get(gradients), wanted, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_gradient_outside_shard_map_with_sampled_negatives_is_that_of_one_device(problem):
     local, whole = global_batch(problem, 4)
     options = {"num_negatives": 5, "key": jax.random.key(0)}

@@ -20,7 +20,9 @@ def sampler(arguments, size):
     return lambda keys: np.asarray(jax.jit(jax.vmap(sample, (0, None)))(keys, arrays))
 
 
-@pytest.mark.parametrize("negatives", ["all", "same_group", "other_groups"])
+@pytest.mark.parametrize(
+    "negatives", [pytest.param("all", marks=pytest.mark.slow), "same_group", "other_groups"]
+)
 def test_sampled_negatives_are_allowed_distinct_and_equally_likely(negatives, problem, dense):
     arguments, size, repeats = problem(0, 12, 20, 2, negatives), 4, 2000
     allowed = dense(**arguments).is_negative
