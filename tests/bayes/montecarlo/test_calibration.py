@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.scipy.stats import norm
 
 import jaxbayes as jb
