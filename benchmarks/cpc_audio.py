@@ -65,15 +65,15 @@ def speakers(path: Path) -> None:
             arrays += [np.vstack(chosen), np.repeat(np.arange(len(part)), list(map(len, chosen)))]
         common.row(title, common.percent([jaxcpc.probe(*arrays).accuracy]))
 
-    def contexts(part: list[np.ndarray]) -> list[np.ndarray]:
-        return framewise(lambda wave: model.encode(wave)[1], part, 160)
+    def contexts(model: jaxcpc.CPC) -> Callable:
+        return lambda part: framewise(lambda wave: model.encode(wave)[1], part, 160)
 
-    model = jaxcpc.AudioCPC(rngs=nnx.Rngs(0))
+    trained, untrained = (jaxcpc.AudioCPC(rngs=nnx.Rngs(0)) for _ in range(2))
+    common.train(0, trained, starts, steps=800, validation=None)
     common.header("LibriSpeech speakers, %", "every twentieth frame")
+    report("trained", contexts(trained))
     report("MFCC", lambda part: mfcc(part, 16_000))
-    report("untrained", contexts)
-    common.train(0, model, starts, steps=1500)
-    report("trained", contexts)
+    report("untrained", contexts(untrained))
 
 
 if __name__ == "__main__":

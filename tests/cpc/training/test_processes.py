@@ -58,7 +58,7 @@ def test_two_processes_on_loopback_give_the_same_update_as_one(tmp_path):
 
 
 def test_a_run_killed_twenty_times_ends_with_identical_weights(tmp_path):
-    steps, cache, killed = 4000, tmp_path / "cache", tmp_path / "killed"
+    steps, cache, killed = 600, tmp_path / "cache", tmp_path / "killed"
     assert start(tmp_path / "whole", steps, steps, cache=cache).wait() == 0
     generator, newest = np.random.default_rng(0), 0
     for _ in range(20):

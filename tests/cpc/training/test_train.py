@@ -58,6 +58,15 @@ def test_a_run_loads_in_one_line(finished):
     chex.assert_trees_all_equal(nnx.state(jaxcpc.load(finished[0])), nnx.state(finished[1].model))
 
 
+@pytest.fixture
+def keyboard():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("keyboard")
 def test_ctrl_c_and_a_full_disk_lose_nothing_and_resume_exactly(finished, tmp_path, monkeypatch):
     write_log = RunFolder.write_log
 
@@ -116,8 +125,9 @@ def test_a_folder_in_use_or_of_other_files_is_refused(finished, tmp_path):
 
 
 def test_a_batch_that_four_devices_cannot_share_evenly_trains_the_same(finished):
-    run = train(devices=None, validation=0.05)
-    assert run.history[0] == pytest.approx(finished[1].history[0], rel=1e-3)
+    run = train(devices=None)
+    losses = [[row["loss"] for row in each.history[:4]] for each in (run, finished[1])]
+    np.testing.assert_allclose(*losses, rtol=1e-3)
 
 
 def test_a_users_own_parts_train_save_and_load(tmp_path):
@@ -130,7 +140,8 @@ def test_a_users_own_parts_train_save_and_load(tmp_path):
         return jaxcpc.CPC(encoder, jaxcpc.GRU(8, 8, rngs=rngs), predictor)
 
     ragged = [circle[: 10 + n % 9] for n, circle in enumerate(CIRCLES)]
-    model = train(build(), ragged, checkpoint=tmp_path, devices=jax.devices()[:2]).model
+    model = build()
+    train(model, ragged, validation=None, checkpoint=tmp_path, devices=jax.devices()[:2])
     assert model.encoder.layers[2].rngs.count[...] == 60
     assert abs(model.encoder.layers[1].mean[...]).max() > 1
     with pytest.raises(ValueError, match=r"jaxcpc.load\(path, model\)"):
