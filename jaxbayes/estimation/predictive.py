@@ -35,8 +35,10 @@ def _accumulate(
     values = jax.vmap(program, (0, None))(batch, data)
     log_weights = log_weights.reshape(-1, *[1] * peak.ndim)
     values = jnp.where(log_weights > -jnp.inf, values + log_weights, -jnp.inf)
-    higher = jnp.maximum(peak, jnp.minimum(values.max(0), jnp.finfo(peak.dtype).max))
-    return higher, total * jnp.exp(peak - higher) + jnp.exp(values - higher[None]).sum(0)
+    highest = batches.fold(jnp.maximum, jnp.max, values)
+    higher = jnp.maximum(peak, jnp.minimum(highest, jnp.finfo(peak.dtype).max))
+    added = batches.fold(jnp.add, jnp.sum, jnp.exp(values - higher[None]))
+    return higher, total * jnp.exp(peak - higher) + added
 
 
 def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTree) -> Array:

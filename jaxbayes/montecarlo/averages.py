@@ -55,7 +55,8 @@ def _batch_sums(program: Any, batch: PyTree, weights: Array, *args: Any) -> list
         centre = values[jnp.argmax(weights)]
         centre = jnp.where(jnp.isfinite(centre), centre, 0)
         d = jnp.where(w > 0, values - centre[None], 0)
-        return centre, *(jnp.sum(term, 0) for term in (w * d, w * d * d, w * w * d, (w * d) ** 2))
+        terms = w * d, w * d * d, w * w * d, (w * d) ** 2
+        return centre, *(batches.fold(jnp.add, jnp.sum, term) for term in terms)
 
     values = jax.vmap(lambda item: program(item, *args))(batch)
     return [sums(leaf) for leaf in jax.tree.leaves(values)]

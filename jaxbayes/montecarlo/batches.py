@@ -4,6 +4,7 @@ A host loop runs over batches of one size, chosen from the widest array that the
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -75,6 +76,13 @@ def batch_size(program: Any, *args: Any) -> int:
 def even_size(count: int, most: int) -> int:
     """The batch size, at most `most`, that covers `count` items with the least padding."""
     return -(-count // -(-count // most))
+
+
+def fold(
+    combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], values: Array
+) -> Array:
+    """`reduce(values, 0)`. Over a few long rows XLA's CPU reduction is slower than `combine`."""
+    return functools.reduce(combine, values) if len(values) <= 16 else reduce(values, 0)
 
 
 def count_of(items: PyTree) -> int:
