@@ -12,6 +12,7 @@ from jaxbayes.models.common.files import read_lines
 from jaxbayes.results.storage import PathLike
 
 _SEPARATORS = ("::", "\t", ";", ",", "|", " ")
+_BLANK = re.compile(r'[\s,;|"]*')
 _SAMPLE = 500
 Row = tuple[int, list[str]]
 
@@ -55,7 +56,7 @@ def _records(path: PathLike, comments: str) -> Iterator[tuple[int, str]]:
                 if more is None or len(line) > 2**16:
                     raise ValueError(f"{path}, line {number}: a quote is never closed. Close it.")
                 line += more[1]
-        if line.strip(' \t\n\xa0,;|"'):
+        if not _BLANK.fullmatch(line):
             yield number, line
 
 

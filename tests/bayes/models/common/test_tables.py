@@ -48,6 +48,7 @@ def test_ratings_as_people_save_them_read_like_a_clean_file(file, content):
         ("# Nodes: 3\n# FromNodeId\tToNodeId\n1\t2\n2\t3\n", [[1, 2], [2, 3]]),
         ("1 2 0,5\n2 3 1,5\n", [[1, 2], [2, 3]]),
         ("My network\n1 2\n", [[1, 2]]),
+        ("\x0c\n1 2\n", [[1, 2]]),
         ("to,from\n2,1\n", [[1, 2]]),
         ("Ann Lee,Bo Li\nBo Li,Cy Ng\n", [["Ann Lee", "Bo Li"], ["Bo Li", "Cy Ng"]]),
         ("Friends\nsource;target\nZoë;=1+1\n".encode("cp1252"), [["Zoë", "=1+1"]]),

@@ -111,7 +111,7 @@ def test_a_data_frames_columns_are_matched_by_name(fit):
     frame = pd.DataFrame(TEST, columns=WORDS)
     expected = fit.transform(KEY, TEST)
     np.testing.assert_array_equal(fit.transform(KEY, frame[WORDS[::-1]]), expected)
-    with pytest.raises(ValueError, match="same vocabulary|200 words"):
+    with pytest.raises(ValueError, match="200 words"):
         fit.transform(KEY, TEST[:, :-1])
 
 
