@@ -40,7 +40,7 @@ def main() -> None:
     for name, series in real_series().items():
         x, y = sliding_window_view(series[:-1], WINDOW)[..., None], series[WINDOW:]
         past = int(0.7 * len(y))
-        for method in (None, "map"):
+        for method in (nn.MCLMC(chains=2), nn.MAP()):
             module = nn.LSTM(1, [8], 1, rngs=nnx.Rngs(0))
             posterior = nn.fit(jax.random.key(0), module, x[:past], y[:past], method=method)
             score = posterior.evaluate(x[past:], y[past:])
@@ -49,7 +49,7 @@ def main() -> None:
                 f"{score['coverage']:.3f} | {score['rmse']:.3f} | {score['nll']:.3f} |",
                 flush=True,
             )
-            covered += [score["coverage"]] * (method is None)
+            covered += [score["coverage"]] * isinstance(method, nn.MCLMC)
     sys.exit(int(not 0.85 <= np.mean(covered) <= 0.95))
 
 

@@ -155,7 +155,7 @@ def _staged(forward: Forward, fixed: Any, inputs: Any) -> tuple[Forward, Any]:
 def working(array: Any) -> np.ndarray:
     """`array` in JAX's current precision."""
     array = np.asarray(array)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
 def classes(family: likelihoods.Likelihood, forward: Forward) -> int | None:

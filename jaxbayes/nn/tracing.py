@@ -7,6 +7,7 @@ under a Bayesian head. It is computed once for each row, and not once for each g
 import dataclasses
 import functools
 import math
+import zlib
 from typing import Any
 
 import jax
@@ -56,6 +57,12 @@ class Forward:
         equations = trace.varying if self.staged and not whole else trace.equations
         made = [v for e in equations for v in e.outvars if v in trace.from_inputs]
         return max((math.prod(v.aval.shape) for v in made), default=1)
+
+    @property
+    def outline(self) -> str:
+        """A checksum of the operations, which is the same in the next process."""
+        names = [e.params.get("name", e.primitive.name) for e in self._trace.equations]
+        return f"checksum {zlib.crc32(repr(names).encode()):08x}"
 
     def order_of_use(self) -> list[int]:
         """Indices of the network's leaves, in the order that they are applied to the inputs."""

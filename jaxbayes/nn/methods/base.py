@@ -13,6 +13,7 @@ import numpy as np
 from jaxbayes.nn.task import Task
 from jaxbayes.results.problems import Problem
 from jaxbayes.run.driver import run_kernel
+from jaxbayes.run.settings import describe
 from jaxbayes.target.inputs import whole_number
 
 _MOST_STORED = 2**26  # numbers in a posterior's default draws: 256 MB in float32
@@ -45,15 +46,21 @@ class Runner:
         self, key: jax.Array, kernel: Any, starts: Any, task: Task, label: str, **options: Any
     ) -> Any:
         folder = None if self.checkpoint is None else Path(self.checkpoint) / label.lower()
+        objective = _first_equal(task.objective)
         run = run_kernel(
             key,
             kernel,
             starts,
             data=task.data,
-            logdensity=_first_equal(task.objective),
+            logdensity=objective,
             progress=self.progress,
             checkpoint=folder,
             label=label,
+            identity={
+                "network": objective.forward.outline,
+                "likelihood": describe(objective.likelihood),
+                "prior": describe([objective.learn_scale, objective.custom_prior]),
+            },
             **options,
         )
         if run.interrupted and not jax.tree.leaves(run.draws)[0].shape[1]:

@@ -119,7 +119,7 @@ class MCLMC(Method):
     """
 
     chains: int = 8
-    draws: int = 100
+    draws: int | None = None
     warmup: int = 1500
     thin: int = 20
     energy_error: float = 5e-4
@@ -135,9 +135,10 @@ class MCLMC(Method):
             raise ValueError("MCLMC needs at least two unknowns. Use method=nn.NUTS().")
         start_key, key = jax.random.split(key)
         starts = optimized_starts(start_key, task, run, self.chains, self.optimizer_steps, None)
+        draws = affordable(self.draws, 100, task, self.chains)
         kernel = MicrocanonicalKernel(self.warmup, self.energy_error)
         result = run(
-            key, kernel, starts, task, "MCLMC", warmup=self.warmup, draws=self.draws, thin=self.thin
+            key, kernel, starts, task, "MCLMC", warmup=self.warmup, draws=draws, thin=self.thin
         )
         stats = {name: result.stats[name] for name in ("logdensity", "step_size")}
         undone = result.stats["undone"][:, -1] / (result.draws.shape[1] * self.thin)

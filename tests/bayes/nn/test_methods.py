@@ -124,6 +124,10 @@ def test_a_checkpoint_repeats_the_fit_and_refuses_other_data(tmp_path):
     np.testing.assert_array_equal(coefficients(linear(method, checkpoint=tmp_path)), first)
     with pytest.raises(ValueError, match="data"):
         linear(method, Y + 1, checkpoint=tmp_path)
+    squashed = nnx.Sequential(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jax.nn.tanh)
+    options = {"noise": NOISE, "prior": PRIOR, "standardize": False, "checkpoint": tmp_path}
+    with pytest.raises(ValueError, match="network"):
+        nn.fit(KEY, squashed, X, Y, method=method, **options)
 
 
 @pytest.mark.parametrize(
