@@ -86,15 +86,15 @@ def test_ctrl_c_and_a_full_disk_lose_nothing_and_resume_exactly(finished, tmp_pa
     with pytest.raises(KeyboardInterrupt):
         train(model, checkpoint=tmp_path, checkpoint_every=25)
     chex.assert_trees_all_equal(nnx.state(model), nnx.state(jaxcpc.load(tmp_path)))
-    assert os.listdir(tmp_path / "checkpoints") == ["11"]
+    assert os.listdir(tmp_path / "checkpoints") == ["10"]
     with pytest.raises(OSError, match=r"No space left.*Earlier checkpoints are intact"):
         train(checkpoint=tmp_path, checkpoint_every=25)
-    assert os.listdir(tmp_path / "checkpoints") == ["11"]
+    assert os.listdir(tmp_path / "checkpoints") == ["10"]
     monkeypatch.undo()
     run = train(checkpoint=tmp_path, checkpoint_every=25)
     chex.assert_trees_all_equal(nnx.state(run.model), nnx.state(finished[1].model))
     steps = [row["step"] for row in run.history if row["split"] == "train"]
-    assert steps == [10, 11, 20, 25, 30, 40, 50, 60]
+    assert steps == [10, 20, 25, 30, 40, 50, 60]
 
 
 def test_training_a_finished_run_again_changes_nothing(finished, copy):
