@@ -32,8 +32,8 @@ def write_audio(path, kind, generator):
 
 
 def write_image(path, kind, generator):
-    stripes = np.indices(generator.integers(20, 30, 2))[kind] % 6 * generator.integers(30, 50)
-    Image.fromarray(stripes.astype(np.uint8)).save(path.with_suffix(".png"))
+    ramp = np.indices(generator.integers(20, 30, 2))[kind] * 8
+    Image.fromarray(ramp.astype(np.uint8)).save(path.with_suffix(".png"))
 
 
 def write_text(path, kind, generator):
