@@ -3,7 +3,6 @@
 A host loop runs over batches of one size, chosen from the widest array that the function makes.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -31,30 +30,16 @@ class Program:
         return self._jitted(*args)
 
 
-def _take_apart(value: Any, structures: list[Any]) -> Any:
-    """Our own containers as lists, their tree structures set aside to be compared by value."""
-    if isinstance(value, jax.tree_util.PyTreeDef):
-        structures.append(value)
-        return None
-    if isinstance(value, tuple):
-        return [_take_apart(item, structures) for item in value]
-    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxbayes."):
-        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-        return [type(value), _take_apart(fields, structures)]
-    return value
-
-
 def compiled(function: Callable[..., Any], *static: Any) -> Program:
     """`jit` with fixed leading arguments, reused until anything that they reach has changed."""
-    structures: list[Any] = []
-    identity = _take_apart((function, *static), structures), tuple(structures)
+    identity = (function, *static)
 
     def traced(*args: Any) -> Any:
         # Tracing may change what a function reaches, such as a counter, so file it again after.
-        with _PROGRAMS.entry(*identity):
+        with _PROGRAMS.entry(identity):
             return function(*static, *args)
 
-    with _PROGRAMS.entry(*identity) as entry:
+    with _PROGRAMS.entry(identity) as entry:
         if not entry:
             entry["program"] = Program(traced)
         return entry["program"]

@@ -52,7 +52,7 @@ class _Snapshot:
         self.held: list[Any] = []  # An id means nothing unless its object stays alive.
 
     def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Hashable:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, (*_PLAIN, jax.tree_util.PyTreeDef)):
             return type(value), value
         if isinstance(value, types.ModuleType):
             own = {} if _in_library(value.__name__) else vars(value)
