@@ -42,6 +42,7 @@ def make_step(
     Wrap `step` in `jax.jit`, or with an `axis_name` in `jax.pmap` or `jax.shard_map`, with the
     state replicated and the batch split. The update does not depend on the number of devices.
     With `dtype="bfloat16"` the network runs in it, while weights and loss stay float32.
+    The first state shares the model's arrays, so after donating it, update the model.
     The other arguments are those of `cpc_loss`.
 
     >>> import optax
@@ -104,7 +105,8 @@ def key_data(key: Any) -> Array:
     """Two words that stand for a key of any kind, and that a checkpoint can hold."""
     if not str(getattr(key, "dtype", "")).startswith(("key", "uint32")):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
-    return jax.random.key_data(key).reshape(-1)[-2:]
+    # A copy, so that donating a state does not delete the caller's key.
+    return jnp.copy(jax.random.key_data(key).reshape(-1)[-2:])
 
 
 def as_key(data: Array) -> Array:

@@ -61,6 +61,12 @@ def test_nor_do_augmentation_and_the_choice_of_negatives(negatives):
     chex.assert_trees_all_close(result[0], expected[0], atol=5e-5, rtol=1e-4)
 
 
+def test_the_state_does_not_share_the_callers_key():
+    key = jax.random.key(0)
+    jaxcpc.make_step(key, small_audio(), optax.sgd(1.0))[0].key_data.delete()
+    assert jax.random.key_data(key).tolist() == [0, 0]
+
+
 def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
     state, metrics = on_one_device(small_audio(), WAVES, LENGTHS, dtype="bfloat16")
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
