@@ -52,7 +52,7 @@ def digits(path: Path, quick: bool) -> None:
     report("trained", *common.embedded(model, *parts))
 
 
-def speakers(path: Path) -> None:
+def speakers(path: Path, steps: int | None, every: int) -> None:
     """Each utterance's first 70% trains both the network and the probe; its last 30% tests."""
     waves = [soundfile.read(file, dtype="float32")[0] for file in sorted(path.glob("*.flac"))]
     starts = [wave[: int(0.7 * len(wave))] for wave in waves]
@@ -61,7 +61,7 @@ def speakers(path: Path) -> None:
     def report(title: str, frames: Callable) -> None:
         arrays = []
         for part in (starts, ends):
-            chosen = [each[::20] for each in frames(part)]
+            chosen = [each[::every] for each in frames(part)]
             arrays += [np.vstack(chosen), np.repeat(np.arange(len(part)), list(map(len, chosen)))]
         common.row(title, common.percent([jaxcpc.probe(*arrays).accuracy]))
 
@@ -69,8 +69,8 @@ def speakers(path: Path) -> None:
         return lambda part: framewise(lambda wave: model.encode(wave)[1], part, 160)
 
     trained, untrained = (jaxcpc.AudioCPC(rngs=nnx.Rngs(0)) for _ in range(2))
-    common.train(0, trained, starts, steps=800, validation=None)
-    common.header("LibriSpeech speakers, %", "every twentieth frame")
+    common.train(0, trained, starts, steps=steps, validation=None)
+    common.header("LibriSpeech speakers, %", f"one frame in {every}")
     report("trained", contexts(trained))
     report("MFCC", lambda part: mfcc(part, 16_000))
     report("untrained", contexts(untrained))
@@ -79,9 +79,11 @@ def speakers(path: Path) -> None:
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("--only", choices=["digits", "speakers"])
+    parser.add_argument("--steps", type=int, help="for speakers (default: the preset's)")
+    parser.add_argument("--every", type=int, default=5, help="probe one frame in this many")
     given = parser.parse_args()
     if given.only != "speakers" and (archive := common.found(given.data, "fsdd/fsdd.tar")):
         digits(archive, given.quick)
     wanted = given.only == "speakers" or not (given.only or given.quick)
     if wanted and (folder := common.found(given.data, "librispeech/train-clean-100")):
-        speakers(folder)
+        speakers(folder, given.steps, given.every)
