@@ -19,7 +19,8 @@ from typing import Any
 import jax
 import numpy as np
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD = sysconfig.get_path("stdlib")
+_TRUSTED = {"blackjax", "flax", "jax", "jaxbayes", "numpy", "numpyro", "optax", "scipy"}
 _MOST_OBJECTS = 20_000
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range)
 
@@ -35,10 +36,13 @@ def _in_library(module_name: str | None) -> bool:
     module = sys.modules.get(module_name or "")
     if module is None or module_name == "__main__":
         return False
-    if module.__name__.split(".")[0] == "jaxbayes":
+    if module.__name__.split(".")[0] in _TRUSTED:
         return True
     file = getattr(module, "__file__", None)
-    return file.startswith(_LIBRARIES) if file else module_name in sys.builtin_module_names
+    if not file:
+        return module_name in sys.builtin_module_names
+    # Packages may be installed outside this environment, so the folder's name is what tells.
+    return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
 
 
 def _names(code: types.CodeType) -> list[str]:

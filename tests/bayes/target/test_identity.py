@@ -1,4 +1,5 @@
 import functools
+import sys
 import types
 
 import jax
@@ -55,3 +56,13 @@ def test_only_the_most_recent_entries_are_kept():
     assert not any(reused(cache, function) for function in functions)
     assert reused(cache, functions[2])
     assert not reused(cache, functions[0])
+
+
+def test_a_package_installed_outside_the_environment_is_not_searched(monkeypatch):
+    package = types.ModuleType("elsewhere")
+    package.__file__, package.calls = "/opt/other/site-packages/elsewhere.py", 0
+    monkeypatch.setitem(sys.modules, "elsewhere", package)
+    cache, function = ProgramCache(), lambda: package.calls
+    assert not reused(cache, function)
+    package.calls += 1
+    assert reused(cache, function)
