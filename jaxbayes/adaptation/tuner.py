@@ -144,7 +144,7 @@ def learn(
     metric, dtype = _shared(new, state), state.point.dtype
     if lagging.any() and len(lagging) <= 32:
         metric = jax.tree.map(np.array, metric)
-        for chain in np.flatnonzero(lagging):
+        for chain in np.flatnonzero(lagging).tolist():
             own = geometry.to_metric(_own_geometry(state, history, chain, new), _room(state), dtype)
             jax.tree.map(
                 lambda every, one, chain=chain: np.copyto(every[chain, ...], one), metric, own

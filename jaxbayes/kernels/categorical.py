@@ -56,7 +56,9 @@ class Categorical:
 
         def unravel(flat: Array) -> PyTree:
             pairs = zip(jnp.split(flat, splits), leaves, strict=True)
-            return structure.unflatten(x.reshape(old.shape).astype(old.dtype) for x, old in pairs)
+            return jax.tree.unflatten(
+                structure, [x.reshape(old.shape).astype(old.dtype) for x, old in pairs]
+            )
 
         def update(carry: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[PyTree, None]:
             (flat, current), (index, gumbels) = carry, given

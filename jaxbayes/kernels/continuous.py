@@ -98,7 +98,7 @@ class ContinuousKernel:
         step_size = self._default_step_size(size) if self.step_size is None else self.step_size
         traced = isinstance(step_size, jax.core.Tracer)
         return Tuning(
-            step_size.astype(dtype) if traced else np.asarray(step_size, dtype),
+            (jnp if traced else np).asarray(step_size, dtype),
             from_inverse_mass(self.inverse_mass, size, dtype),
             np.asarray(self.length, np.int32),
             self.policy,

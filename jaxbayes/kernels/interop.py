@@ -37,7 +37,7 @@ def _constrain(supports: PyTree, free: PyTree) -> tuple[PyTree, Array]:
     leaves, structure = jax.tree.flatten(free)
     pairs = [s.constrain(x) for s, x in zip(jax.tree.leaves(supports), leaves, strict=True)]
     log_jacobian = sum(terms.sum() for _, terms in pairs if terms is not None)
-    return structure.unflatten(value for value, _ in pairs), log_jacobian
+    return jax.tree.unflatten(structure, [value for value, _ in pairs]), log_jacobian
 
 
 @dataclass(frozen=True)

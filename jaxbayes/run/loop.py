@@ -41,7 +41,7 @@ class Moment(NamedTuple):
         if history:
             history = jax.tree.unflatten(jax.tree.structure(adaptation.observe(states)), history)
         warmup = Warmup(**stored["warmup"] | {"history": history})
-        return Moment(**stored | {"states": states, "warmup": warmup})
+        return Moment(**stored)._replace(states=states, warmup=warmup)
 
 
 class Loop:

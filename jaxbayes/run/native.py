@@ -105,12 +105,12 @@ def as_one_function(function: Callable[..., Any]) -> Callable[..., tuple[Any, ja
         leaves, structure = jax.tree.flatten(args)
 
         @jax.jit
-        def whole(filled: list[jax.Array]) -> tuple[Any, jax.Array]:
+        def whole(filled: list[jax.Array]) -> tuple[Any, Any]:
             firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in filled]
             witness = sum(lax.convert_element_type(lax.reshape(x, (1,)), "float32") for x in firsts)
             supply = iter(filled)
             every = [next(supply) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
-            return function(*structure.unflatten(every)), witness
+            return function(*jax.tree.unflatten(structure, every)), witness
 
         result = whole([leaf for leaf in leaves if leaf.size])
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")

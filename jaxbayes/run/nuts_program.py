@@ -210,6 +210,6 @@ class NutsProgram:
 def _thinned(stats: dict[str, np.ndarray], thin: int) -> dict[str, np.ndarray]:
     """Each draw's statistics, where divergences and gradients count for the steps skipped too."""
     grouped = {name: value.reshape(len(value), -1, thin) for name, value in stats.items()}
-    thinned = {name: value[..., -1] for name, value in grouped.items()}
+    thinned: dict[str, Any] = {name: value[..., -1] for name, value in grouped.items()}
     thinned |= {name: grouped[name].any(-1) for name in ("diverging", "reached_max_depth")}
     return thinned | {"gradients": grouped["gradients"].sum(-1, dtype=np.int32)}

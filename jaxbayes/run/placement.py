@@ -19,6 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxbayes.run import native
 from jaxbayes.run.native import Program
 from jaxbayes.target import prepare_data
+from jaxbayes.target.inputs import float_dtype
 from jaxbayes.target.trees import PyTree, named_leaves
 
 _MOST_THREADED = 32  # With more chains than this, SIMD across chains beats threads.
@@ -32,7 +33,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def in_background(function: Callable[..., Any], *args: Any) -> Any:
     """A future for `function(*args)`, run in this thread's precision."""
-    x64 = jax.config.jax_enable_x64
+    x64 = float_dtype() == np.float64
 
     def call() -> Any:
         with jax.enable_x64(x64):

@@ -73,7 +73,7 @@ class Posterior:
         supports = resolve(self.position, self.supports)
         shapes = (self.placement, signature(self.data), signature(self.position), supports, tuned)
         # TF32 would round a density's matrix products enough to bias the posterior.
-        precision = jax.config.jax_default_matmul_precision
+        precision = jax.default_matmul_precision.value
         precision = precision if self.placement.on_cpu else precision or "highest"
         with (
             PROGRAMS.entry((self.logdensity, self.kernel, self.keep), shapes) as self._programs,
@@ -178,9 +178,9 @@ class Posterior:
         supports = dict(zip(leaves, resolve(self.position, self.supports), strict=True))
         smooth = {name: leaf for name, leaf in leaves.items() if supports[name] != discrete}
         structure, target = jax.tree.structure(self.position), self._programs["target"](self.data)
-        gradient = jax.grad(lambda x: target.inside(structure.unflatten((leaves | x).values())))(
-            smooth
-        )
+        gradient = jax.grad(
+            lambda x: target.inside(jax.tree.unflatten(structure, (leaves | x).values()))
+        )(smooth)
         checks.check_gradient(to_host(gradient), smooth)
         raise ValueError(
             "The gradient is not finite at init. Start further from the supports' bounds."

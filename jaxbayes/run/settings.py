@@ -43,7 +43,8 @@ def describe(value: Any, depth: int = 0) -> str:
     if isinstance(value, bool | int | float | str | None):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return digest(jax.random.key_data(value) if "key" in str(value.dtype) else value)
+        is_key = isinstance(value, jax.Array) and "key" in str(value.dtype)
+        return digest(jax.tree.map(jax.random.key_data, value) if is_key else value)
     if depth > 24:
         return "..."
     inner = functools.partial(describe, depth=depth + 1)
@@ -69,7 +70,7 @@ def describe(value: Any, depth: int = 0) -> str:
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], what: str, remedy: str) -> None:
     """Refuse, naming the first setting that differs. Densities may differ by rounding."""
     for name, value in now.items():
-        old = saved.get(name)
+        old: Any = saved.get(name)
         if name == "logdensity":
             same = np.allclose(old, value, rtol=8 * np.finfo(now["precision"]).eps, atol=0)
         else:

@@ -25,7 +25,7 @@ def _moved(
             free = np.asarray(free + size * generator.uniform(-1, 1, np.shape(free)))
             value = np.asarray(support.constrain(free)[0], leaf.dtype)
         moved.append(value if np.all(support.contains(value)) else leaf)
-    return structure.unflatten(moved)
+    return jax.tree.unflatten(structure, moved)
 
 
 def scatter(

@@ -22,7 +22,18 @@ import numpy as np
 _STANDARD = sysconfig.get_path("stdlib")
 _TRUSTED = {"blackjax", "flax", "jax", "jaxbayes", "numpy", "numpyro", "optax", "scipy"}
 _MOST_OBJECTS = 20_000
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range)
+_PLAIN: tuple[Any, ...] = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    np.generic,
+    np.dtype,
+    range,
+)
 
 
 def checksum(array: Any) -> tuple[tuple[int, ...], str, int]:
@@ -122,7 +133,7 @@ class ProgramCache:
 
         `watched` holds functions and kernels, and `settings` holds whatever compares by value.
         """
-        config = jax.config
+        config: Any = jax.config
         settings = settings, config.jax_enable_x64, config.jax_default_matmul_precision
         programs = self._entries.pop((_Snapshot()(watched), settings), ({}, []))[0]
         yield programs

@@ -42,7 +42,7 @@ def _as_arrays(tree: PyTree, what: str) -> PyTree:
     )
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_number_list)
     names = named_leaves(jax.tree.unflatten(structure, range(len(leaves))))
-    arrays = []
+    arrays: list[Array] = []
     for name, leaf in zip(names, leaves, strict=True):
         label = what if name == "params" else f'"{name}" in {what}'
         if isinstance(leaf, jax.Array):
