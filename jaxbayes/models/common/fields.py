@@ -12,8 +12,10 @@ INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,99})([.,]0{1,2})?")
 """As a program writes one. With a leading zero or plus, digits are a code and stay a string."""
 NUMBER = re.compile(r"[-+−]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_SHORTENED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+")
-_MISSING = {"", "NA", "N/A", "#N/A", "NULL", "NaN", r"\N"}
+_SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
+CELL_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+"""What a spreadsheet writes for a failed formula. It starts like a comment, but is none."""
+_MISSING = {"", "-", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "inf", "None", r"\N"}
 
 
 class Fields:
@@ -39,7 +41,8 @@ class Fields:
         """Whether every id is an integer. Refuses ids that are missing or were damaged."""
         others = [text for text in self.texts if not INTEGER.fullmatch(text)]
         for text in others:
-            if not text or (text in _MISSING and len(others) < len(self.texts) / 2):
+            doubtful = text in _MISSING and len(others) <= len(self.texts) / 2
+            if not text or doubtful or CELL_ERROR.fullmatch(text):
                 self.refuse(text, "is missing. Fill it in, or delete the row.")
             if _SHORTENED.fullmatch(text):
                 self.refuse(text, "was shortened by a spreadsheet. Export the column as text.")

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxbayes.models.common.fields import INTEGER, NUMBER, Fields
+from jaxbayes.models.common.fields import CELL_ERROR, INTEGER, NUMBER, Fields
 from jaxbayes.models.common.files import read_lines
 from jaxbayes.results.storage import PathLike
 
@@ -177,7 +177,7 @@ def read_table(
 
     def content() -> Iterator[tuple[int, str]]:
         for number, line in _records(path, marks):
-            if (text := line.lstrip())[0] not in marks:
+            if (text := line.lstrip())[0] not in marks or CELL_ERROR.match(text):
                 yield number, line
             elif comments is None and text[1:2].isalnum() and len(doubtful) < _SAMPLE:
                 doubtful.append((number, line))

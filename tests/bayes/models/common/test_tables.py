@@ -123,3 +123,9 @@ def test_generated_files_read_back(file, data, ids, separator, above, decimal, e
     )
     found = read_ratings(file((above.format(separator) + text.getvalue()).encode(encoding)))
     assert list(zip(*(column.tolist() for column in found), strict=True)) == rows
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "n/a", "-", "1E+15"])
+def test_a_damaged_id_is_neither_skipped_nor_made_a_node(file, cell):
+    with pytest.raises(ValueError, match="line 3: the source"):
+        read_edges(file(f"source,target\n1,2\n{cell},3\n2,4\n"))
