@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +125,9 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
+    with warnings.catch_warnings():  # Orbax's own annotations use a name that JAX 0.12 deprecates.
+        warnings.filterwarnings("ignore", ".*SingleDeviceSharding", DeprecationWarning)
+        import orbax.checkpoint as ocp
 
     # Orbax's OCDBT layout globs its own path: in a folder named "run [1]" it saves no arrays.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True))
