@@ -45,7 +45,8 @@ def accuracy(name: str, each: int, draw: int) -> float:
     few = np.concatenate([shuffled[labels[shuffled] == digit][:each] for digit in range(10)])
     rows = features[name]
     if name == "pixels":  # They do better without the standardising that `probe` does.
-        classifier = LogisticRegression(C=10, max_iter=1000).fit(rows[few], labels[few])
+        weights = np.full(len(few), 10)  # a tenth of the default penalty
+        classifier = LogisticRegression(max_iter=1000).fit(rows[few], labels[few], weights)
         return classifier.score(rows[test], labels[test])
     return jaxcpc.probe(rows[few], labels[few], rows[test], labels[test]).accuracy
 

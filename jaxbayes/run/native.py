@@ -71,11 +71,17 @@ def _product_size(equation: Any) -> int:
     return rows * columns * shared if min(rows, columns) > 1 else 0
 
 
+def available() -> bool:
+    """Not where JAX hoists constants, as 0.12 does: `as_one_function` could not witness them.
+
+    XLA then decides by itself which loops to emit whole.
+    """
+    return not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
+
+
 def survey(jaxpr: Any) -> Survey:
     """Look through a jaxpr and all that it calls."""
-    # Hoisted constants would be arguments that `as_one_function` cannot see.
-    emitted = not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
-    largest = longest_sum = 0
+    emitted, largest, longest_sum = available(), 0, 0
     for equation, calls in _equations(jaxpr):
         name, variables = equation.primitive.name, [*equation.invars, *equation.outvars]
         emitted &= name in _EMITTED

@@ -11,6 +11,7 @@ import jaxbayes as jb
 from jaxbayes.run import native, placement
 
 KEY = jax.random.key(0)
+needs_native = pytest.mark.skipif(not native.available(), reason="this JAX hoists constants")
 Y = np.random.default_rng(0).normal(3, 1, 64)
 
 
@@ -60,6 +61,7 @@ def test_sharded_data_gives_the_same_posterior():
         jb.shard(Y[:-1])
 
 
+@needs_native
 def test_only_known_operations_go_into_a_native_function():
     def found(function, *shape):
         return native.survey(jax.jit(function).trace(np.ones(shape, "f4")).jaxpr)
@@ -115,6 +117,7 @@ def test_two_hosts_give_the_draws_of_one(tmp_path):
         assert_right(jb.load(tmp_path / f"rows{number}"))
 
 
+@needs_native
 @pytest.mark.parametrize("rows", [7, 30_000])
 def test_a_native_function_computes_what_a_plain_one_does(rows):
     def density(x, data):

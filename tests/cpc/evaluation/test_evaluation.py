@@ -50,7 +50,8 @@ def test_the_probes_fit_equals_scikit_learns():
     labels = np.arange(90) % 3
     features = np.float32(generator.normal(size=(90, 4)) + labels[:, None])
     weights = linear._fit(features, labels, 10.0, np.zeros((5, 3)))
-    expected = LogisticRegression(C=0.1, tol=1e-8).fit(features, labels).coef_.T
+    # Row weights of 0.1 are C = 0.1, in a form that every version of scikit-learn takes.
+    expected = LogisticRegression(tol=1e-8).fit(features, labels, np.full(90, 0.1)).coef_.T
     np.testing.assert_allclose(weights[1:], expected, atol=5e-3)
 
 
