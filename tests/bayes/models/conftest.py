@@ -86,7 +86,8 @@ def largest_copy_in_native_loops():
                 yield inner
                 yield from loops_in(inner)
 
-        marked = re.findall(r"to_apply=%([\w.\-]+), frontend_attributes=[^\n]*small_call", text)
+        # Only our own mark has `inlineable`. XLA also marks short loops over whole arrays.
+        marked = re.findall(r"to_apply=%([\w.\-]+), frontend_attributes=[^\n]*inlineable", text)
         assert marked, "no loop was compiled as one function"
         shapes = re.findall(
             r"\[([\d,]+)\]\S* copy\(", "".join(bodies[x] for m in marked for x in loops_in(m))
