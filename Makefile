@@ -31,6 +31,8 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# pdoc sees only the names that jaxcpc has already loaded, hence the import.
 docs: $(VENV)/installed
-	$(BIN)/pdoc --docformat google --output-directory out/reference jaxbayes jaxbayes.nn jaxcpc \
+	$(BIN)/python -c "from jaxcpc import *; from pdoc.__main__ import cli; cli()" \
+		--docformat google --output-directory out/reference jaxbayes jaxbayes.nn jaxcpc \
 		jaxbayes.nn.metrics jaxbayes.models.bpmf jaxbayes.models.lda jaxbayes.models.mmsb
