@@ -45,7 +45,7 @@ _FIRST_STACKS = Stack(3, 64, 256, 1), Stack(4, 128, 512, 2)
 V1 = Design(
     side=256, channels=1, patch=64, stride=32, augmentation=Augmentation(margin=4),
     stem=(64, 7, 2), stacks=(*_FIRST_STACKS, Stack(23, 256, 1024, 2)), norm=False, large=True,
-    context=(256, 5), directions=1, skip=0, steps=5,
+    context=(256, 5), directions=1, skip=1, steps=5,
 )  # fmt: skip
 V2 = Design(
     side=260, channels=3, patch=80, stride=36,

@@ -78,8 +78,10 @@ def test_a_context_that_looks_ahead_is_caught():
     assert target[:16].reshape(4, 4).any(1).all()
 
 
-@pytest.mark.parametrize(("preset", "ahead"), [("v1", [1, 2, 3, 4, 5]), ("v2", [3, 4, 5])])
-def test_the_papers_image_presets_have_their_sizes(preset, ahead):
+@pytest.mark.parametrize(
+    ("preset", "ahead", "weights"), [("v1", [2, 3, 4, 5, 6], 28e6), ("v2", [3, 4, 5], 305e6)]
+)
+def test_the_papers_image_presets_have_their_sizes_and_skip_overlaps(preset, ahead, weights):
     found = {}
 
     def build():
@@ -87,9 +89,11 @@ def test_the_papers_image_presets_have_their_sizes(preset, ahead):
         found["blocks"] = len(model.encoder.blocks)
         pairs = model.pairs(jnp.zeros((1, 256, 256, 3)), None, None)
         found["ahead"] = sorted(set(pairs.ahead))
-        return pairs.keys
+        assert min(pairs.ahead) * model.design.stride >= model.design.patch
+        return pairs.keys, nnx.state(model.encoder)
 
-    keys = jax.eval_shape(build)
+    keys, encoder = jax.eval_shape(build)
+    assert sum(leaf.size for leaf in jax.tree.leaves(encoder)) == pytest.approx(weights, rel=0.02)
     assert keys.shape == {"v1": (1, 49, 1024), "v2": (1, 36, 64)}[preset]
     assert found == {"blocks": {"v1": 30, "v2": 53}[preset], "ahead": ahead}
 
