@@ -245,7 +245,7 @@ def check_model(
             init = truth
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SamplingWarning)
-            run_key = jax.random.wrap_key_data(run_key, impl=jax.random.key_impl(key))
+            run_key = jax.random.wrap_key_data(run_key, dtype=key.dtype)
             options = {"supports": supports, "kernel": kernel, "progress": False}
             fit = sample(run_key, model, init, data=data, chains=2, draws=draws, **options)
         troubled += any(problem.kind in ("divergences", "stuck") for problem in fit.problems)

@@ -33,7 +33,7 @@ def save(folder: Path, state: TrainState) -> None:
     draft = folder / f"{step}.new"
     logging.getLogger("absl").addFilter(_is_news)
     try:
-        _checkpointer().save(draft, arrays)
+        _checkpointer().save(draft, args=_orbax().args.PyTreeSave(arrays))
         if is_first_host():
             with open(draft / _CHECKSUMS, "w") as file:
                 json.dump(_checksums(draft), file, indent=1)
@@ -104,7 +104,7 @@ def _matched(folder: Path, wanted: dict[str, Any]) -> list[Any]:
             f"The checkpoint {printable(path)} is damaged: its files fail their checksums. "
             "Move it away to fall back on the checkpoint before it, if there is one."
         )
-    arrays = _checkpointer().restore(path)
+    arrays = _checkpointer().restore(path, args=_orbax().args.PyTreeRestore())
     for name, leaf in wanted.items():
         if name not in arrays or arrays[name].shape != to_host(leaf).shape:
             raise ValueError(
@@ -124,11 +124,16 @@ def _checksums(folder: Path) -> dict[str, str]:
     return digests
 
 
-def _checkpointer() -> Any:
+def _orbax() -> Any:
     with warnings.catch_warnings():  # Orbax's own annotations use a name that JAX 0.12 deprecates.
         warnings.filterwarnings("ignore", ".*SingleDeviceSharding", DeprecationWarning)
         import orbax.checkpoint as ocp
 
+    return ocp
+
+
+def _checkpointer() -> Any:
+    ocp = _orbax()
     # Orbax's OCDBT layout globs its own path: in a folder named "run [1]" it saves no arrays.
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True))
 

@@ -64,7 +64,7 @@ def to_host(leaf: Any) -> np.ndarray:
 def like(leaf: Any, values: Any) -> Any:
     """The inverse of `to_host`."""
     if _is_key(leaf):
-        return jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(values, dtype=leaf.dtype)
     return jax.numpy.asarray(values)
 
 

@@ -110,4 +110,4 @@ def key_data(key: Any) -> Array:
 
 
 def as_key(data: Array) -> Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    return jax.random.wrap_key_data(data, dtype="threefry2x32")

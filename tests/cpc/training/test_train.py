@@ -186,6 +186,23 @@ def test_bad_input_is_refused_before_a_folder_is_made(options, message, tmp_path
     assert not (tmp_path / "run").exists()
 
 
+def test_checkpoints_use_none_of_orbaxs_deprecated_calls(tmp_path):
+    params, buffers = nnx.state(fresh(), nnx.Param, ...)
+    state, events = jaxcpc.TrainState(params, buffers, (), np.zeros(2, np.uint32), np.int32(3)), []
+
+    def listen(event, **_):  # Orbax counts such calls, and gives no warning.
+        events.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        checkpoints.save(tmp_path, state)
+        assert checkpoints.restore(tmp_path, state).step == 3
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+    assert any("orbax" in event for event in events)
+    assert not [event for event in events if event.endswith("legacy_args")]
+
+
 def test_the_stored_version_1_run_opens():
     features = jaxcpc.embed(jaxcpc.load(STORED), CIRCLES[:1]).features
     np.testing.assert_allclose(features[0, :3], [-0.19744, -0.02069, -0.14454], atol=1e-4)
