@@ -103,7 +103,7 @@ class Bert(nnx.Module):
         if self._tokenizer is None:
             raise ValueError(
                 "This model has no tokenizer. Read it with Bert.from_pretrained, from a source "
-                "that has tokenizer.json or vocab.txt."
+                "that has tokenizer.json or vocab.txt. Offline, one must be in the Hub's cache."
             )
         limit = self.max_length if max_length is None else whole_number("max_length", max_length, 3)
         return self._tokenizer(texts, min(limit, self.max_length), truncate)

@@ -44,6 +44,7 @@ class Source:
         self.name, self.revision = os.fspath(name_or_folder), revision
         self.folder = Path(self.name).expanduser()
         self.local = self.folder.is_dir()
+        self._unreached: dict[str, Exception] = {}
         is_name = isinstance(name_or_folder, str) and re.fullmatch(
             r"\w[\w.-]*(/[\w.-]+)?", self.name
         )
@@ -54,19 +55,34 @@ class Source:
             )
 
     def find(self, filename: str) -> Path | None:
+        """None if the file is not to be had. Before taking it for absent, `confirm_absent`."""
         if self.local:
             return self.folder / filename if (self.folder / filename).is_file() else None
         hub = require("huggingface_hub", extra="bert")
         errors = require("huggingface_hub.errors", extra="bert")
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            if filename != "config.json" and isinstance(error, errors.EntryNotFoundError):
-                return None
-            raise OSError(
-                f'Could not get {filename} of "{self.name}": there is no such folder, and the '
-                "Hugging Face Hub did not give it. Check the name, the connection and your access."
-            ) from error
+        except errors.LocalEntryNotFoundError as error:
+            # The Hub did not answer, but the cache may remember that there is no such file.
+            if hub.try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
+                self._unreached[filename] = error
+        except errors.EntryNotFoundError:
+            pass
+        except errors.HfHubHTTPError as error:
+            raise self._not_given(filename) from error
+        return None
+
+    def confirm_absent(self, *filenames: str) -> None:
+        """Raise if one of these files went unfound only because the Hub was out of reach."""
+        for filename in filenames:
+            if filename in self._unreached:
+                raise self._not_given(filename) from self._unreached[filename]
+
+    def _not_given(self, filename: str) -> OSError:
+        return OSError(
+            f'Could not get {filename} of "{self.name}": there is no such folder, and the '
+            "Hugging Face Hub did not give it. Check the name, the connection and your access."
+        )
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -84,6 +100,7 @@ def read_settings(source: Source) -> dict[str, Any]:
     """The arguments of `Bert`."""
     config = source.read_json("config.json")
     if config is None:
+        source.confirm_absent("config.json")
         raise FileNotFoundError(f"{source.name} has no config.json. Give the model's own folder.")
     if config.get("model_type", "bert") != "bert":
         raise ValueError(
@@ -153,6 +170,7 @@ def _weight_files(source: Source) -> list[Path]:
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
     files = {name: source.find(Path(name).name) for name in shards}
     if missing := [name for name, file in files.items() if file is None]:
+        source.confirm_absent(*missing, "model.safetensors.index.json")
         raise FileNotFoundError(
             f"{source.name} has no {missing[0]}. Only safetensors weights are read, because a "
             "pytorch_model.bin can run code; convert it with save_pretrained in transformers."

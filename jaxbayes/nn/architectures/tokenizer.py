@@ -82,6 +82,7 @@ def _from_vocabulary(source: Source) -> dict[str, Any] | None:
     if missing := {"[CLS]", "[SEP]", "[UNK]"} - set(vocabulary):
         raise ValueError(f"{path} lacks {sorted(missing)}, so it is not a BERT vocabulary.")
     config = source.read_json("tokenizer_config.json") or {}
+    source.confirm_absent("tokenizer_config.json")  # The defaults would lowercase a cased model.
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     special = [t for t in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if t in vocabulary]
     return {

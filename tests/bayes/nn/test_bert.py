@@ -156,6 +156,23 @@ def test_missing_files_are_named(folder):
         nn.Bert.from_pretrained(folder / "absent")
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer_config.json"])
+def test_a_file_out_of_reach_is_not_taken_for_absent(folder, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cache, commit = tmp_path / "models--my--bert", "0" * 40
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    snapshot = shutil.copytree(folder, cache / "snapshots" / commit)
+    assert nn.Bert.from_pretrained("my/bert", revision=commit).tokenize(["A"])[0][0, 1] == 1
+    (snapshot / name).unlink()
+    with pytest.raises(OSError, match=f"Could not get {name}"):
+        nn.Bert.from_pretrained("my/bert", revision=commit)
+    if name == "tokenizer_config.json":
+        (cache / ".no_exist" / commit).mkdir(parents=True)
+        (cache / ".no_exist" / commit / name).touch()
+        assert nn.Bert.from_pretrained("my/bert", revision=commit).tokenize(["A"])[0][0, 1] == 8
+
+
 @settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(["model.safetensors", "config.json"]), st.floats(0, 0.99))
 def test_a_truncated_file_is_refused(original, tmp_path_factory, name, share):
