@@ -2,6 +2,7 @@
 
 import functools
 import html
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,7 +92,8 @@ class Fit:
     def to_arviz(self) -> Any:
         """An `InferenceData` (ArviZ 0.x) or a `DataTree` (1.x), with ArviZ's names for statistics.
 
-        ArviZ knows no weights, so weighted draws are resampled.
+        ArviZ knows no weights, so weighted draws are resampled. A "/" in a name becomes ".",
+        since xarray and netCDF read it as a path.
         """
         arviz = require("arviz", extra="arviz")
         groups = {
@@ -105,10 +107,13 @@ class Fit:
             chosen = np.searchsorted(total, (np.arange(total.size) + 0.5) * total[-1] / total.size)
             chosen = np.random.default_rng(0).permutation(chosen)
             groups = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[None, chosen], groups)
-        groups = {name: group for name, group in groups.items() if group}
-        if int(arviz.__version__.split(".")[0]) >= 1:
-            return arviz.from_dict(groups)
-        return arviz.from_dict(**groups)
+        groups = {name: _without_slashes(group) for name, group in groups.items() if group}
+        with warnings.catch_warnings():
+            # ArviZ suspects swapped axes when there are more chains than draws.
+            warnings.filterwarnings("ignore", "More chains|Found chain dimension", UserWarning)
+            if int(arviz.__version__.split(".")[0]) >= 1:
+                return arviz.from_dict(groups, sample_dims=["chain", "draw"])
+            return arviz.from_dict(**groups)
 
     def plot_trace(self, names: Names = None) -> Any:
         """A Matplotlib figure of each chain's path."""
@@ -132,6 +137,16 @@ class Fit:
         stored["problems"] = [[problem.kind, str(problem)] for problem in self.problems]
         stored["supports"] = [encode(s) for s in resolve(self.draws, self.supports)]
         storage.write(path, "fit", _VERSION, stored)
+
+
+def _without_slashes(group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    renamed = {}
+    for name, values in group.items():
+        plain = name.replace("/", ".")
+        while plain != name and (plain in group or plain in renamed):
+            plain += "'"
+        renamed[plain] = values
+    return renamed
 
 
 def _plots() -> Any:

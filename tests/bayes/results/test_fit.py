@@ -68,6 +68,17 @@ def test_arviz_gets_chains_draws_and_its_own_names(fit):
     assert converted.sample_stats["n_steps"].shape == (4, 500)
 
 
+def test_arviz_takes_slashes_and_many_short_chains_whatever_its_settings():
+    with warnings.catch_warnings(action="ignore"):
+        import arviz
+    settings = {"data.sample_dims": ["sample"]} if "data.sample_dims" in arviz.rcParams else {}
+    draws = {"mlp/w": np.ones((8, 3)), "mlp.w": np.zeros((8, 3))}
+    with arviz.rc_context(settings):
+        posterior = jb.Fit(draws).to_arviz().posterior
+    assert dict(posterior.sizes) == {"chain": 8, "draw": 3}
+    assert (posterior["mlp.w"].sum(), posterior["mlp.w'"].sum()) == (0, 24)
+
+
 def test_a_fit_comes_back_whole(fit, tmp_path):
     fit.save(tmp_path / "new" / "fit.jb")
     loaded = jb.load(tmp_path / "new" / "fit.jb")
