@@ -26,6 +26,14 @@ def read(path: Path) -> str:
     return gzip.decompress(path.read_bytes()).decode().strip()
 
 
+def logistic(penalty: float) -> LogisticRegression:
+    """From 1.10, scikit-learn takes the L2 penalty as `alpha`, and deprecates its inverse `C`."""
+    classifier = LogisticRegression(max_iter=500)
+    if "alpha" in classifier.get_params():
+        return classifier.set_params(alpha=penalty)
+    return classifier.set_params(C=1 / penalty)
+
+
 def retrieval(scores: np.ndarray) -> list[str]:
     """Row i should pick column i, among it and 99 other sentences of the book."""
     generator, size = np.random.default_rng(0), len(scores)
@@ -56,7 +64,7 @@ def main(folder: Path, quick: bool) -> None:
         def features(texts: list[str]) -> np.ndarray:
             return jaxcpc.embed(model, [[text] for text in texts]).features
 
-        cells = probes(features, StandardScaler(), LogisticRegression(C=0.01, max_iter=500))
+        cells = probes(features, StandardScaler(), logistic(penalty=100))
         source = Texts(runs)
         source.number(model.words)
         ids = np.stack([source.read(n, 0, CONTEXT + 1) for n in range(len(runs))])
@@ -65,7 +73,7 @@ def main(folder: Path, quick: bool) -> None:
         common.row(title, *cells, *retrieval(np.asarray(scores)))
 
     common.header("text, %", "MR", "Subj", "next sentence first of 100", "in the top ten")
-    cells = probes(list, TfidfVectorizer(), LogisticRegression(C=3, max_iter=500))
+    cells = probes(list, TfidfVectorizer(), logistic(penalty=1 / 3))
     tfidf = TfidfVectorizer(analyzer=tokenise).fit([line for book in books for line in book])
     before = sum(tfidf.transform([run[n] for run in runs]) for n in range(CONTEXT))
     scores = (before @ tfidf.transform([run[-1] for run in runs]).T).toarray()

@@ -70,9 +70,10 @@ def main() -> None:
         rows = order[TESTS + repeat * LABELS :][:LABELS]
         train = bert.tokenize(texts[rows], max_length=STEPS, truncate=True)
         states, key, rngs = mean_states(bert, train), jax.random.key(repeat), nnx.Rngs(repeat)
-        tuned = LogisticRegressionCV(
-            scoring="neg_log_loss", l1_ratios=(0,), max_iter=1000, use_legacy_attributes=False
-        )
+        tuned = LogisticRegressionCV(scoring="neg_log_loss", l1_ratios=(0,), max_iter=1000)
+        # Before 1.10, scikit-learn warns without this option; from then on, with it.
+        if tuned.get_params().get("use_legacy_attributes") == "warn":
+            tuned.set_params(use_legacy_attributes=False)
         for name, peer in (("C = 1", LogisticRegression()), ("C cross-validated", tuned)):
             probabilities = peer.fit(states, labels[rows]).predict_proba(test_states)
             result = scores(probabilities, np.zeros(len(probabilities)), truth)
