@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.nn import tracing
 from jaxbayes.nn.methods.base import Method, Runner, Solution
 from jaxbayes.nn.methods.full_batch import MCLMC, NUTS
@@ -141,7 +142,7 @@ def _poor_fit(solution: Solution) -> list[Problem]:
     objective, data = solution.task.objective, solution.task.data
     size = min(tracing.rows_at_once(objective.forward.widest(), data.size), data.size)
     rows = jax.tree.map(lambda a: a[:size], data.rows)
-    program = tracing.compiled(Objective.log_likelihood, objective)
+    program = compiled(Objective.log_likelihood, objective)
     ends = solution.positions[:, -1] if solution.center is None else solution.center[None]
     scores = np.array([program(working(end), data._replace(rows=None), rows) for end in ends])
     if not (np.isfinite(scores).all() and np.isfinite(solution.positions).all()):

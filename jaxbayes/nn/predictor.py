@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.nn import inputs as reading
 from jaxbayes.nn import tracing
 from jaxbayes.nn.likelihoods import Classes, Likelihood, Normal
@@ -29,9 +30,31 @@ class Predictor:
     weights: np.ndarray  # (chains, draws, Bayesian weights)
     log_noise: np.ndarray  # (chains, draws, outputs)
     center: np.ndarray | None  # the weights around which the network is linearised, if it is
+    _outline: str = dataclasses.field(init=False)
+    _x64: bool = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_x64", jax.dtypes.canonicalize_dtype(float) == np.float64)
+        object.__setattr__(self, "_outline", self._present_outline())
+
+    def _present_outline(self) -> str:
+        coding = self.coding
+        with jax.enable_x64(self._x64):
+            inputs = reading.convert(coding.example, coding.input_units, coding.dtype)
+            return Forward.of(self.network, inputs).outline
+
+    def require_unchanged(self) -> None:
+        """The draws mean nothing under another function."""
+        if self._present_outline() != self._outline:
+            raise ValueError(
+                f"{type(self.module).__name__} no longer computes the function that was fitted: "
+                "a global, a closure or other state that it reads has changed. Restore that "
+                "value, or fit again. To vary a setting between fits, store it on the module."
+            )
 
     def read(self, x: Any) -> tuple[Forward, Any, Any]:
         """The traced network for this `x`, its inputs, and `x` as checked arrays."""
+        self.require_unchanged()
         names, known = reading.column_names(x), self.coding.columns
         if names and known and names != known:
             if sorted(names) != sorted(known):
@@ -59,7 +82,7 @@ class Predictor:
         group = min(
             len(weights), tracing.rows_at_once(max(size * forward.widest(), weights.shape[1]), 64)
         )
-        program = tracing.compiled(_distributions, forward, self.likelihood)
+        program = compiled(_distributions, forward, self.likelihood)
         fixed, center = jax.device_put((self.fixed, self.center))
         shift, scale = self.coding.target_units
 
@@ -78,9 +101,10 @@ class Predictor:
                 else:
                     yield Classes(parts[0])
 
+        staged = compiled(Forward.features, forward) if forward.staged else None
         for index, (batch, real) in enumerate(tracing.batches(inputs, size)):
-            if forward.staged:
-                batch = tracing.compiled(Forward.features, forward)(fixed, batch)
+            if staged:
+                batch = staged(fixed, batch)
             rows = slice(index * size, index * size + real)
             yield rows, groups(batch, rows)
 

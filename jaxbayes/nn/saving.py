@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxbayes.nn import network, tracing
+from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.nn import network
 from jaxbayes.nn.architectures.lstm import LSTM
 from jaxbayes.nn.architectures.mlp import MLP
 from jaxbayes.nn.architectures.transformer import Transformer
@@ -35,6 +36,7 @@ _ACTIVATIONS = {
 
 def save(posterior: Posterior, path: storage.PathLike) -> None:
     predictor = posterior._predictor
+    predictor.require_unchanged()
     coding = predictor.coding
     tree = {
         "architecture": type(predictor.module).__name__,
@@ -152,5 +154,5 @@ def _fingerprint(predictor: Predictor) -> np.ndarray:
     plain = [unit and Units.identity() for unit in coding.input_units]
     inputs = convert(jax.tree.unflatten(structure, made_up), plain, coding.dtype)
     weights = net.unflatten(working(predictor.weights[0, 0]))
-    program = tracing.compiled(network.Network.__call__, net)
+    program = compiled(network.Network.__call__, net)
     return np.asarray(program(weights, predictor.fixed, inputs)).ravel()[:4096]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.nn import inputs as reading
 from jaxbayes.nn import likelihoods, network, priors, tracing
 from jaxbayes.nn.inputs import Units
@@ -166,7 +167,6 @@ def checked_forward(module: Any, net: network.Network, inputs: Any) -> Forward:
     """Trace the network on these inputs, and say plainly if it cannot take them."""
     try:
         forward = Forward.of(net, inputs)
-        forward.output_shape  # noqa: B018
     except TypeError as error:
         shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", inputs)
         raise ValueError(
@@ -180,7 +180,7 @@ def checked_forward(module: Any, net: network.Network, inputs: Any) -> Forward:
 def _accepts(net: network.Network, inputs: Any) -> bool:
     try:
         with warnings.catch_warnings(action="error"):
-            Forward.of(net, inputs).output_shape  # noqa: B018
+            Forward.of(net, inputs)
     except (TypeError, ValueError, IndexError, Warning):
         return False
     return True
@@ -225,7 +225,7 @@ def _outputs(
     forward: Forward, weights: Any, fixed: Any, features: Any, order: np.ndarray
 ) -> np.ndarray:
     """The module's own outputs for the first batch, having checked them for every row."""
-    program = tracing.compiled(Forward.outputs, forward)
+    program = compiled(Forward.outputs, forward)
     size = tracing.rows_at_once(forward.widest(), len(order))
     first = None
     for index, (batch, real) in enumerate(tracing.batches(features, size)):

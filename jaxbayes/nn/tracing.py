@@ -14,7 +14,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.nn.network import Arrays, Network
+from jaxbayes.target.identity import ProgramCache, checksum
+
+_TRACES = ProgramCache()
+_MANY_ROWS = 37  # unlike any likely width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,25 +27,25 @@ class Forward:
     """A network for rows of one shape, as `outputs(weights, fixed, features(fixed, inputs))`."""
 
     network: Network
-    structure: Any
-    rows: tuple[tuple[tuple[int, ...], str], ...]  # each input's shape and dtype, for one row
-    staged: bool = False
+    _trace: "_Trace"
+    staged: bool
 
     @classmethod
     def of(cls, network: Network, inputs: Any) -> "Forward":
+        """Traced again only if the module, or a global or closure that it reads, has changed."""
         arrays, structure = jax.tree.flatten(inputs)
-        whole = cls(network, structure, tuple((a.shape[1:], a.dtype.name) for a in arrays))
-        trace = _trace(whole)
-        return dataclasses.replace(whole, staged=2 * _cost(trace.varying) < _cost(trace.equations))
-
-    @property
-    def _trace(self) -> "_Trace":
-        return _trace(dataclasses.replace(self, staged=False))
+        rows = tuple((a.shape[1:], a.dtype.name) for a in arrays)
+        with _TRACES.entry(network, (structure, rows)) as entry:
+            if not entry:
+                trace = _Trace(network, structure, rows)
+                staged = 2 * _cost(trace.varying) < _cost(trace.equations)
+                entry["forward"] = cls(network, trace, staged)
+            return entry["forward"]
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         """The shape of one row's outputs."""
-        return _output_shape(dataclasses.replace(self, staged=False))
+        return self._trace.output_shape
 
     @property
     def cost(self) -> int:
@@ -60,9 +65,8 @@ class Forward:
 
     @property
     def outline(self) -> str:
-        """A checksum of the operations, which is the same in the next process."""
-        names = [e.params.get("name", e.primitive.name) for e in self._trace.equations]
-        return f"checksum {zlib.crc32(repr(names).encode()):08x}"
+        """A checksum of the operations and constants, which is the same in the next process."""
+        return self._trace.outline
 
     def order_of_use(self) -> list[int]:
         """Indices of the network's leaves, in the order that they are applied to the inputs."""
@@ -103,19 +107,29 @@ class Forward:
         # A module that squeezes its outputs loses the row axis of a batch of one.
         return outputs.reshape(-1, *self.output_shape)
 
-    def abstract(self, rows: int) -> tuple[Arrays, Arrays, Any]:
-        """Shapes of the weights, the fixed arrays and a batch of inputs."""
-        arrays = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.network.leaves]
-        inputs = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self.rows]
-        return *self.network.separate(arrays), jax.tree.unflatten(self.structure, inputs)
-
 
 class _Trace:
     """The equations for one row, sorted by what they depend on."""
 
-    def __init__(self, forward: Forward) -> None:
-        weights, fixed, inputs = forward.abstract(1)
-        self.closed = jax.make_jaxpr(lambda *a: forward.network(*a))(weights, fixed, inputs)
+    def __init__(
+        self, network: Network, structure: Any, rows: tuple[tuple[tuple[int, ...], str], ...]
+    ) -> None:
+        arrays = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in network.leaves]
+        weights, fixed = network.separate(arrays)
+
+        def trace(count: int) -> Any:
+            inputs = [jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in rows]
+            inputs = jax.tree.unflatten(structure, inputs)
+            return jax.make_jaxpr(lambda *a: network(*a))(weights, fixed, inputs)
+
+        self.closed = trace(1)
+        shape = trace(_MANY_ROWS).out_avals[0].shape
+        if shape[:1] != (_MANY_ROWS,):
+            raise ValueError(
+                f"For {_MANY_ROWS} rows of x the module returns shape {shape}. It must take a "
+                "batch, and return one output for each row along the first axis."
+            )
+        self.output_shape: tuple[int, ...] = shape[1:]
         jaxpr = self.closed.jaxpr
         arguments, first_input = list(jaxpr.invars), len(weights) + len(fixed)
         self.weights, self.inputs = arguments[: len(weights)], arguments[first_input:]
@@ -134,20 +148,33 @@ class _Trace:
         jaxpr = self.closed.jaxpr.replace(invars=arguments, eqns=equations, outvars=list(results))
         return core.jaxpr_as_fun(self.closed.replace(jaxpr=jaxpr))
 
+    @functools.cached_property
+    def outline(self) -> str:
+        return f"checksum {zlib.crc32(repr(_described(self.closed)).encode()):08x}"
 
-_trace = functools.lru_cache(maxsize=16)(_Trace)
 
+def _described(value: Any) -> Any:
+    """A jaxpr, or an option of one of its equations, as plain values without any address."""
+    if isinstance(value, tuple | list):
+        return [_described(part) for part in value]
+    if isinstance(value, core.Literal):
+        return checksum(value.val)
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return checksum(jax.random.key_data(value) if is_key else value)
+    if not hasattr(value, "eqns"):
+        return value if isinstance(value, int | float | str) else None
+    jaxpr = getattr(value, "jaxpr", value)
+    made = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
+    numbers = {variable: number for number, variable in enumerate(made)}
 
-@functools.lru_cache(maxsize=16)
-def _output_shape(forward: Forward) -> tuple[int, ...]:
-    rows = 37  # unlike any likely width
-    shape = jax.eval_shape(lambda *a: forward.network(*a), *forward.abstract(rows)).shape
-    if shape[:1] != (rows,):
-        raise ValueError(
-            f"For {rows} rows of x the module returns shape {shape}. It must take a batch, and "
-            "return one output for each row along the first axis."
-        )
-    return shape[1:]
+    def used(atoms: Any) -> list[Any]:
+        return [_described(a) if isinstance(a, core.Literal) else numbers[a] for a in atoms]
+
+    steps = [
+        (e.primitive.name, used(e.invars), _described(sorted(e.params.items()))) for e in jaxpr.eqns
+    ]
+    return steps, used(jaxpr.outvars), _described(getattr(value, "consts", ()))
 
 
 def _variables(atoms: Any) -> list[Any]:
@@ -209,9 +236,3 @@ def all_features(forward: Forward, fixed: Arrays, inputs: Any) -> Any:
         for batch, real in batches(inputs, size)
     ]
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
-
-
-@functools.lru_cache(maxsize=32)
-def compiled(function: Any, *settings: Any) -> Any:
-    """`jit` with static leading arguments, in a cache that forgets old networks."""
-    return jax.jit(functools.partial(function, *settings))

@@ -5,7 +5,9 @@ reassigned, as happens in every notebook. Here a function is known by its identi
 snapshot of all that it can reach: its closure, the globals it names, and their contents.
 """
 
+import argparse
 import dataclasses
+import dis
 import functools
 import sys
 import sysconfig
@@ -21,18 +23,19 @@ import numpy as np
 
 _STANDARD = sysconfig.get_path("stdlib")
 _TRUSTED = {"blackjax", "flax", "jax", "jaxbayes", "numpy", "numpyro", "optax", "scipy"}
-_MOST_OBJECTS = 20_000
+_MOST_OBJECTS = 50_000
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _PLAIN: tuple[Any, ...] = (
-    bool,
+    str,
     int,
     float,
     complex,
-    str,
     bytes,
     type(None),
     np.generic,
     np.dtype,
     range,
+    jax.tree_util.PyTreeDef,
 )
 
 
@@ -56,9 +59,32 @@ def _in_library(module_name: str | None) -> bool:
     return file.startswith(_STANDARD) or "site-packages" in file or "dist-packages" in file
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for c in code.co_consts if isinstance(c, types.CodeType) for name in _names(c)]
-    return [*code.co_names, *inner]
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Every name in the code, attributes too, and those that it reads as globals."""
+    names, loads = list(code.co_names), ("LOAD_GLOBAL", "LOAD_NAME")
+    read = [step.argval for step in dis.get_instructions(code) if step.opname in loads]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            names += _names(inner)[0]
+            read += _names(inner)[1]
+    return tuple(dict.fromkeys(names)), tuple(dict.fromkeys(read))
+
+
+def _members(kind: type) -> list[Any]:
+    """The methods and constants of a user's class, with those that it inherits."""
+    return [
+        member
+        for base in kind.__mro__
+        if not _in_library(base.__module__)
+        for name, member in vars(base).items()
+        if name[:2] != "__" or name == "__call__" or isinstance(member, types.FunctionType)
+    ]
+
+
+def _slots(kind: type) -> list[str]:
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    return [m.__name__ for m in members if isinstance(m, types.MemberDescriptorType)]
 
 
 class _Snapshot:
@@ -67,12 +93,16 @@ class _Snapshot:
         self.held: list[Any] = []  # An id means nothing unless its object stays alive.
 
     def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Hashable:
-        if isinstance(value, (*_PLAIN, jax.tree_util.PyTreeDef)):
+        if isinstance(value, _PLAIN):
             return type(value), value
         if isinstance(value, types.ModuleType):
             own = {} if _in_library(value.__name__) else vars(value)
-            used = [n for n in names if n in own and not isinstance(own[n], types.ModuleType)]
-            return value.__name__, *(self(own[name]) for name in used)
+            # A name is followed once along a path, since modules may import each other.
+            return value.__name__, *(
+                self(own[name], tuple(other for other in names if other != name))
+                for name in names
+                if name in own
+            )
         if id(value) in self.seen:
             return "again", self.seen[id(value)]
         if len(self.held) > _MOST_OBJECTS:
@@ -85,13 +115,11 @@ class _Snapshot:
         if isinstance(value, jax.Array | jax.core.Tracer):
             return id(value)
         if isinstance(value, type):
-            own = {} if _in_library(value.__module__) else vars(value)
-            plain = [v for name, v in own.items() if name == "__call__" or name[:2] != "__"]
-            return id(value), *map(self, plain)
+            return id(value), *map(self, _members(value))
         if isinstance(value, np.ndarray) or hasattr(type(value), "to_numpy"):
             return checksum(value)
         if isinstance(value, list | tuple | set | frozenset):
-            return type(value), *map(self, value)
+            return self(type(value)), *map(self, value)
         if isinstance(value, Mapping):
             return type(value), *((self(k), self(v)) for k, v in value.items())
         if isinstance(value, types.FunctionType):
@@ -100,15 +128,23 @@ class _Snapshot:
             return self(value.__func__), self(value.__self__)
         if isinstance(value, functools.partial):
             return self(value.func), self(value.args), self(value.keywords)
+        if isinstance(value, property | functools.cached_property):
+            return self(value.fget if isinstance(value, property) else value.func)
         if dataclasses.is_dataclass(value):
             fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+            if not _in_library(type(value).__module__):  # It may have set further attributes.
+                fields.append(getattr(value, "__dict__", None))
             return self(type(value)), *map(self, fields)
-        if _in_library(type(value).__module__) and not isinstance(value, types.SimpleNamespace):
+        module = type(value).__module__
+        # Flax's layers and variables are a library's objects, but training changes them in place.
+        holds = module.startswith("flax.nnx") or isinstance(value, _NAMESPACES)
+        if _in_library(module) and not holds:
             return id(value), self(getattr(value, "__wrapped__", None))
-        return id(value), self(type(value)), self(getattr(value, "__dict__", None))
+        slots = [getattr(value, name, None) for name in _slots(type(value))]
+        return id(value), self(type(value)), self(getattr(value, "__dict__", None)), self(slots)
 
     def _function(self, function: types.FunctionType) -> Hashable:
-        names = tuple(dict.fromkeys(_names(function.__code__)))
+        names: tuple[str, ...] = ()
         reached = [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             try:
@@ -116,7 +152,8 @@ class _Snapshot:
             except ValueError:  # a variable that has no value yet
                 reached.append(None)
         if not _in_library(function.__globals__.get("__name__")):
-            reached += [function.__globals__[n] for n in names if n in function.__globals__]
+            names, read = _names(function.__code__)
+            reached += [function.__globals__[n] for n in read if n in function.__globals__]
         return id(function), *(self(value, names) for value in reached)
 
 

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,12 +28,6 @@ class Solution(NamedTuple):
     center: np.ndarray | None = None  # the position around which predictions are linearised
 
 
-@functools.lru_cache(maxsize=16)
-def _first_equal(objective: Any) -> Any:
-    """The driver knows parts of a network by identity, so equal networks must be one object."""
-    return objective
-
-
 @dataclasses.dataclass(frozen=True)
 class Runner:
     """The driver, with one fit's progress and checkpoint settings."""
@@ -46,7 +39,7 @@ class Runner:
         self, key: jax.Array, kernel: Any, starts: Any, task: Task, label: str, **options: Any
     ) -> Any:
         folder = None if self.checkpoint is None else Path(self.checkpoint) / label.lower()
-        objective = _first_equal(task.objective)
+        objective = task.objective
         run = run_kernel(
             key,
             kernel,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.nn import tracing
 from jaxbayes.nn.methods.base import Runner, Solution, affordable, normal_draws
 from jaxbayes.nn.methods.optimization import MAP
@@ -140,13 +141,13 @@ class _Quadratic:
 
     def _measure_fit(self) -> None:
         objective = self.task.objective
-        summed = self._summed(tracing.compiled(_fit, objective), objective.forward.widest())
+        summed = self._summed(compiled(_fit, objective), objective.forward.widest())
         self.log_likelihood, self.gradient, self.squares = summed
 
     def _measure_curvature(self) -> None:
         objective = self.task.objective
         width = self.outputs * max(self.size, objective.forward.widest())
-        curvature = self._summed(tracing.compiled(_curvature, objective, self.dense), width)
+        curvature = self._summed(compiled(_curvature, objective, self.dense), width)
         if not np.isfinite(curvature).all():
             raise FloatingPointError(
                 "The curvature at the mode is not finite. Lower learning_rate."

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import jaxbayes as jb
 from jaxbayes import nn
-from jaxbayes.nn import priors, tracing
+from jaxbayes.nn import priors
 from jaxbayes.nn.methods.optimization import scattered_starts
 from jaxbayes.nn.task import prepare
 
@@ -182,7 +182,6 @@ def test_a_new_module_and_new_data_compile_nothing(posterior, caplog):
     with jax.log_compiles():
         nn.fit(jax.random.key(1), module, X + 1, -Y, method=QUICK).predict(X)
     assert "Compiling" not in caplog.text
-    assert tracing.compiled.cache_info().maxsize is not None
 
 
 @pytest.mark.slow

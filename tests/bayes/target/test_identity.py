@@ -1,10 +1,13 @@
+import argparse
 import functools
 import sys
 import types
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from jaxbayes.target.identity import ProgramCache
 
@@ -49,6 +52,58 @@ def test_changes_in_place_are_noticed():
     assert [reused(cache, function), reused(cache, function)] == [False, True]
     options.scale = 2.0
     assert not reused(cache, function)
+
+
+class Base:
+    def inherited(self):
+        return SHIFT
+
+
+class Heir(Base):
+    pass
+
+
+class Properties:
+    shift = property(lambda _: SHIFT)
+
+
+class Indexed:
+    def __getitem__(self, index):
+        return SHIFT[index]
+
+
+class Named(NamedTuple):
+    def shift(self):
+        return SHIFT
+
+
+@pytest.mark.parametrize("kind", [Heir, Properties, Indexed, Named])
+def test_a_global_is_noticed_through_any_kind_of_method(kind, monkeypatch):
+    cache, instance = ProgramCache(), kind()
+    assert [reused(cache, instance), reused(cache, instance)] == [False, True]
+    monkeypatch.setitem(globals(), "SHIFT", np.ones(2))
+    assert not reused(cache, instance)
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+def test_layers_slots_options_and_submodules_are_watched():
+    layer, slotted, options = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), Slotted(), argparse.Namespace()
+    package, inner = types.ModuleType("own"), types.ModuleType("own.inner")
+    package.inner, inner.package = inner, package
+    cache, function = ProgramCache(), lambda: (layer, slotted, options, package.inner.package.scale)
+
+    def train():
+        layer.kernel[...] += 1
+
+    changes = [functools.partial(setattr, x, "scale", 2) for x in (slotted, options, package)]
+    assert not reused(cache, function)
+    for change in (train, *changes):
+        assert reused(cache, function)
+        change()
+        assert not reused(cache, function)
 
 
 def test_only_the_most_recent_entries_are_kept():
