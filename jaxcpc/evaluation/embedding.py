@@ -5,13 +5,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
-from jax import Array
 
 from jaxcpc.data.batches import Batch, empty_batch, fill, prefetch
 from jaxcpc.data.source import Damaged, Source, describe_damage, printable
+from jaxcpc.evaluation.programs import compiled
 from jaxcpc.models.cpc import CPC
 from jaxcpc.training.inputs import open_data
 from jaxcpc.training.progress import progress_bar
@@ -76,7 +75,7 @@ def embed(model: CPC, data: Any, *, progress: bool | None = None) -> Embeddings:
     source = open_data(model, data)
     frozen = nnx.clone(model)
     frozen.eval()
-    graph, state = nnx.split(frozen)
+    program = compiled(frozen, "features")
     stride = getattr(model.encoder, "stride", None) if source.timed else None
     plan = list(_plan(source, stride))
 
@@ -98,7 +97,7 @@ def embed(model: CPC, data: Any, *, progress: bool | None = None) -> Embeddings:
         progress_bar(progress, len(plan)) as update,
     ):
         for done, ((*_, pieces), batch) in enumerate(zip(plan, batches, strict=True), start=1):
-            rows = np.asarray(_features(graph, state, batch.inputs, batch.lengths))
+            rows = np.asarray(program(batch.inputs, batch.lengths))
             if features is None:
                 features = np.zeros((len(source.names), rows.shape[1]), np.float32)
             for piece, row in zip(pieces, rows, strict=False):
@@ -141,8 +140,3 @@ def _plan(source: Source, stride: int | None) -> Iterator[tuple[int, int, list[_
         rows = min(max(2**17 // values, 1), 128)
         for first in range(0, len(pieces), rows):
             yield rows, window, pieces[first : first + rows]
-
-
-@jax.jit
-def _features(graph: Any, state: Any, inputs: Array, lengths: Array) -> Array:
-    return nnx.merge(graph, state).features(inputs, lengths)

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcpc.data.batches import Batch, Batches, empty_batch, fill
 from jaxcpc.data.source import Damaged, Source, describe_damage
+from jaxcpc.evaluation.programs import compiled
 from jaxcpc.models.convolution import Conv
 from jaxcpc.models.image import ImageCPC
 from jaxcpc.models.layers import LayerNorm
@@ -59,7 +60,7 @@ class Classifier(nnx.Module):
     def predict(self, images: Any) -> np.ndarray:
         """The likeliest label of each image, in an array or in a folder's sorted files."""
         source = _complete(open_data(self.model, images))
-        (graph, state), size, chosen = nnx.split(self), 64 if self.head.small else 2, []
+        logits, size, chosen = compiled(self, "__call__"), 64 if self.head.small else 2, []
         for first in range(0, len(source.names), size):
             batch = empty_batch(source, size, 1)
             for row, index in enumerate(range(first, min(first + size, len(source.names)))):
@@ -67,13 +68,8 @@ class Classifier(nnx.Module):
                     fill(batch, row, source.read(index, 0, 1), timed=False)
                 except Damaged as error:
                     source.note_damage(index, error)
-            chosen.append(np.asarray(_logits(graph, state, batch.inputs)).argmax(1))
+            chosen.append(np.asarray(logits(batch.inputs)).argmax(1))
         return np.array(self.classes)[np.concatenate(chosen)[: len(_complete(source).names)]]
-
-
-@jax.jit
-def _logits(graph: Any, state: Any, images: Array) -> Array:
-    return nnx.merge(graph, state)(images)
 
 
 def fine_tune(

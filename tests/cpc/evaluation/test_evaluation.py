@@ -1,4 +1,5 @@
 import io
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxcpc
 from jaxcpc.evaluation import embedding, linear
+from jaxcpc.evaluation.programs import compiled
 
 
 def test_a_padded_embedding_equals_the_example_alone(monkeypatch):
@@ -21,6 +23,32 @@ def test_a_padded_embedding_equals_the_example_alone(monkeypatch):
     contexts = np.asarray(nnx.jit(jaxcpc.SequenceCPC.encode)(model, long.reshape(2, 40, 2))[1])
     halves = np.hstack([contexts.mean(1), contexts.std(1)])
     np.testing.assert_allclose(together[[0, 2]], [halves[0], halves.mean(0)], atol=1e-5)
+
+
+@pytest.mark.parametrize("part", ["module", "function"])
+def test_embedding_follows_a_value_that_the_users_own_part_reads(part):
+    def context(latents):
+        return gain * latents
+
+    class Context(nnx.Module):
+        def __call__(self, latents):
+            return context(latents)
+
+    rngs, found = nnx.Rngs(0), []
+    own = Context() if part == "module" else nnx.Sequential(context)
+    model = jaxcpc.CPC(nnx.Linear(1, 2, rngs=rngs), own, jaxcpc.Predictor(2, 2, steps=1, rngs=rngs))
+    for gain in (1.0, 2.0):
+        found.append(jaxcpc.embed(model, np.ones((1, 4, 1))).features / gain)
+    np.testing.assert_allclose(*found, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [jaxcpc.AudioCPC, jaxcpc.ImageCPC, partial(jaxcpc.SequenceCPC, 2), partial(jaxcpc.TextCPC, 9)],
+)
+def test_our_own_models_share_their_programs(build):
+    model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    assert compiled(model, "features").func is compiled(model, "features").func
 
 
 @pytest.mark.parametrize(
