@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import special
+import scipy  # Its submodules load on first use, which keeps our import quick.
 
 from jaxbayes.nn.likelihoods import Classes, Normal
 
@@ -52,10 +52,10 @@ def classification(groups: Iterable[Classes]) -> tuple[np.ndarray, ...]:
     for (logs,) in groups:
         each = np.exp(logs)
         total = total + each.sum(axis=0)
-        entropies = entropies + special.entr(each).sum(axis=(0, -1))
+        entropies = entropies + scipy.special.entr(each).sum(axis=(0, -1))
         count += len(each)
     probabilities, aleatoric = total / count, entropies / count
-    entropy = special.entr(probabilities).sum(axis=-1)
+    entropy = scipy.special.entr(probabilities).sum(axis=-1)
     epistemic = np.maximum(entropy - aleatoric, 0)
     probabilities /= probabilities.sum(axis=-1, keepdims=True)
     return probabilities, probabilities.argmax(axis=-1), entropy, aleatoric, epistemic
@@ -73,19 +73,19 @@ def log_predictive(
         else:
             logs = np.take_along_axis(group[0], targets[None, ..., None], axis=-1)[..., 0]
         rows = np.where(counts, logs, 0).reshape(len(logs), len(targets), -1).sum(axis=-1)
-        total = np.logaddexp(total, special.logsumexp(rows, axis=0))
+        total = np.logaddexp(total, scipy.special.logsumexp(rows, axis=0))
         count += len(rows)
     return total - np.log(count)
 
 
 def cumulative(mean: np.ndarray, std: np.ndarray, at: np.ndarray) -> np.ndarray:
     """The distribution function of the mixture of the draws' Gaussians."""
-    return special.ndtr((at - mean) / std).mean(axis=0)
+    return scipy.special.ndtr((at - mean) / std).mean(axis=0)
 
 
 def quantile(mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:
     """By bisection: the mixture's quantile lies between those of its components."""
-    each = mean + std * special.ndtri(level)
+    each = mean + std * scipy.special.ndtri(level)
     low, high = each.min(axis=0), each.max(axis=0)
     for _ in range(20):
         middle = (low + high) / 2

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from flax import nnx
-from scipy import special
 
 from jaxbayes.nn.network import Network, Pretrained
 from jaxbayes.nn.tracing import Forward
@@ -102,6 +102,6 @@ def _widening(square: jax.Array, size: int) -> jax.Array:
     """Gaussian while the weights' mean square is below one, with the Student's tail beyond."""
     half, tail = size / 2, _DEGREES / 2
     beyond = math.exp(half * math.log(half) - half - math.lgamma(half)) / tail
-    constant = half * math.log(2 * math.pi) + math.log(special.gammainc(half, half) + beyond)
+    constant = half * math.log(2 * math.pi) + math.log(scipy.special.gammainc(half, half) + beyond)
     ratio = square / size
     return -half * jnp.minimum(ratio, 1) - (half + tail) * jnp.log(jnp.maximum(ratio, 1)) - constant
