@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -20,6 +21,16 @@ MODULES = [
     "jaxbayes.nn.metrics",
     "jaxcpc",
 ]
+# Users never name these classes, but they read their fields.
+RESULTS = {
+    "jaxbayes.Fit.summary()": "jaxbayes.results.summary:Summary",
+    "jaxbayes.bayes_factor()": "jaxbayes.estimation.comparison:BayesFactor",
+    "jaxbayes.check_kernel()": "jaxbayes.montecarlo.calibration:Calibration",
+    "jaxbayes.evidence()": "jaxbayes.estimation.marginal:Evidence",
+    "jaxbayes.expectation()": "jaxbayes.montecarlo.averages:Expectation",
+    "jaxbayes.loo()": "jaxbayes.estimation.cross_validation:Loo",
+    "jaxcpc.mutual_information()": "jaxcpc.information:MutualInformation",
+}
 
 
 class Text(str):
@@ -66,7 +77,11 @@ def exported():
 
 
 def surface():
-    return [line for name, value in exported() for line in describe(name, value)]
+    lines = [line for name, value in exported() for line in describe(name, value)]
+    for call, place in RESULTS.items():
+        _constructor, *members = describe(call, pkgutil.resolve_name(place))
+        lines += members
+    return lines
 
 
 def test_public_signatures_are_as_pinned():

@@ -7,7 +7,7 @@ the posterior of those data, and a correct sampler's draws are indistinguishable
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any
 
@@ -36,14 +36,14 @@ class Calibration:
         passed: whether `p_value` is above the false-alarm rate and nothing else was wrong.
         p_value: the smallest over all statistics, times their number.
         z_scores: each statistic's distance from its right value, in standard errors.
-        notes: what else was seen.
+        problems: what else was seen.
         ranks: from `check_model`, each true value's place among its draws, in [0, 1].
     """
 
     passed: bool
     p_value: float
     z_scores: dict[str, float]
-    notes: tuple[str, ...] = ()
+    problems: list[str] = field(default_factory=list)
     ranks: dict[str, np.ndarray] | None = None
 
     def __bool__(self) -> bool:
@@ -56,7 +56,7 @@ class Calibration:
             f"{len(self.z_scores)} statistics. Furthest off: "
             + ", ".join(f"{name} (z = {z:.1f})" for name, z in worst)
         )
-        return "\n".join([title, *(f"! {note}" for note in self.notes)])
+        return "\n".join([title, *(f"! {problem}" for problem in self.problems)])
 
 
 def _p_value(z_scores: dict[str, float]) -> float:
@@ -99,7 +99,7 @@ def check_kernel(
     kernel: Kernel | Callable[[PyTree], Kernel],
     logdensity: Model | LogDensity,
     draw_prior: Callable[[Array], PyTree],
-    simulate: Callable[[Array, PyTree], PyTree],
+    simulator: Callable[[Array, PyTree], PyTree],
     *,
     supports: PyTree = None,
     chains: int = 10_000,
@@ -121,7 +121,7 @@ def check_kernel(
         kernel: a kernel, or a function from the data to a kernel, as `exact` needs.
         logdensity: a `Model`, or `logdensity(params, data)`.
         draw_prior: `draw_prior(key)` gives parameters.
-        simulate: `simulate(key, params)` gives data.
+        simulator: `simulator(key, params)` gives data.
         supports: in place of the model's.
         chains: four times as many show a fault half as large.
         rounds: how often the data are simulated anew. A fault builds up over rounds.
@@ -130,8 +130,8 @@ def check_kernel(
 
     >>> from jaxbayes import random_walk
     >>> model = Model(lambda mu: -mu**2 / 2, lambda mu, y: -(y - mu) ** 2 / 2)
-    >>> simulate = lambda key, mu: mu + jax.random.normal(key, (2,))
-    >>> check_kernel(jax.random.key(0), random_walk(), model, jax.random.normal, simulate).passed
+    >>> simulator = lambda key, mu: mu + jax.random.normal(key, (2,))
+    >>> check_kernel(jax.random.key(0), random_walk(), model, jax.random.normal, simulator).passed
     True
     """
     chains, rounds = whole_number("chains", chains, 100), whole_number("rounds", rounds)
@@ -145,7 +145,7 @@ def check_kernel(
 
     def run_round(position: PyTree, key: Array) -> tuple[PyTree, Any]:
         keys = jax.random.split(key, steps + 1)
-        data = simulate(keys[0], position)
+        data = simulator(keys[0], position)
         made, target = kernel_for(data), _target(logdensity, supports, data)
         state, _ = jax.lax.scan(
             lambda state, key: (made.step(key, target, state)[0], None),
@@ -167,7 +167,7 @@ def check_kernel(
     ends, densities = jax.device_get(set_up_program(run, key)(key))
     if not np.isfinite(densities[:, 0, 0]).mean() > 0.99:
         raise ValueError(
-            "logdensity is not finite at parameters from draw_prior and data from simulate. "
+            "logdensity is not finite at parameters from draw_prior and data from simulator. "
             "The three, and the supports, must describe one model."
         )
     return _compare_ends(ends, densities, false_alarm)
@@ -194,7 +194,7 @@ def _compare_ends(ends: PyTree, densities: np.ndarray, false_alarm: float) -> Ca
         for name, change in changes.items()
         if change.any()
     }
-    notes = [
+    problems = [
         f'"{name}" never moved, so nothing was tested for it.'
         for name, leaf in named_leaves(ends).items()
         if leaf.size and (leaf[:, 0] == leaf[:, 1]).all()
@@ -202,16 +202,16 @@ def _compare_ends(ends: PyTree, densities: np.ndarray, false_alarm: float) -> Ca
     if (
         lost := np.isfinite(densities[:, 0, 0]) & ~np.isfinite(densities).all((1, 2))
     ).mean() > 0.005:
-        notes.append(f"{lost.sum()} chains reached a position where the density is zero or NaN.")
+        problems.append(f"{lost.sum()} chains reached a position where the density is zero or NaN.")
     p_value = _p_value(z_scores)
-    return Calibration(p_value > false_alarm and not notes, p_value, z_scores, tuple(notes))
+    return Calibration(p_value > false_alarm and not problems, p_value, z_scores, problems)
 
 
 def check_model(
     key: Array,
     model: Model | LogDensity,
     draw_prior: Callable[[Array], PyTree],
-    simulate: Callable[[Array, PyTree], PyTree],
+    simulator: Callable[[Array, PyTree], PyTree],
     *,
     supports: PyTree = None,
     kernel: Kernel | None = None,
@@ -223,7 +223,7 @@ def check_model(
 
     For each simulated data set it runs `sample`, which compiles once for them all, and ranks the
     true parameters and their log-density among the draws. The ranks are uniform if the density
-    agrees with `draw_prior` and `simulate`, and the sampler explores it. The arguments are those
+    agrees with `draw_prior` and `simulator`, and the sampler explores it. The arguments are those
     of `check_kernel`, and `draws` is the length of each of two chains. They should be worth about
     a hundred independent draws together, so give a slow kernel more.
     """
@@ -233,7 +233,7 @@ def check_model(
     def make(key: Array) -> Any:
         truth_key, data_key, init_key, run_key = jax.random.split(key, 4)
         truth = draw_prior(truth_key)
-        return truth, simulate(data_key, truth), draw_prior(init_key), jax.random.key_data(run_key)
+        return truth, simulator(data_key, truth), draw_prior(init_key), jax.random.key_data(run_key)
 
     cases = jax.device_get(jax.jit(lambda k: jax.vmap(make)(jax.random.split(k, simulations)))(key))
     density = jax.jit(jax.vmap(lambda p, data: _target(model, supports, data)(p), (0, None)))
@@ -265,6 +265,6 @@ def check_model(
         centred, root = 2 * rank - 1, math.sqrt(simulations)
         z_scores[f"mean of {name}"] = float(math.sqrt(3) * centred.mean() * root)
         z_scores[f"spread of {name}"] = float(math.sqrt(5) * np.mean(1.5 * centred**2 - 0.5) * root)
-    notes = (f"{troubled} of {simulations} runs diverged or stuck.",) * bool(troubled)
+    problems = [f"{troubled} of {simulations} runs diverged or stuck."] * bool(troubled)
     p_value = _p_value(z_scores)
-    return Calibration(p_value > false_alarm, p_value, z_scores, notes, by_name)
+    return Calibration(p_value > false_alarm, p_value, z_scores, problems, by_name)

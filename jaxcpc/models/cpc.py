@@ -79,12 +79,12 @@ class CPC(nnx.Module):
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """One vector an example: its contexts' mean and standard deviation, without padding."""
         latents, contexts = self.encode(batch)
-        mask = self.latent_mask(batch, latents.shape[1], lengths)
+        mask = self._latent_mask(batch, latents.shape[1], lengths)
         mean = masked_mean(contexts, mask)
         variance = masked_mean((contexts - mean[:, None]) ** 2, mask)
         return jnp.concatenate([mean, jnp.sqrt(variance + 1e-12)], axis=-1)
 
-    def latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
+    def _latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
         """Which of `time` latents saw no padding, given each example's real length."""
         shape = np.shape(batch)
         if lengths is None:
@@ -96,24 +96,8 @@ class CPC(nnx.Module):
             counts = lengths // self.encoder.stride
         else:
             # Counting back from the end is safe however the encoder pads.
-            counts = time + (lengths - shape[1]) // self.latent_stride(batch)
+            counts = time + (lengths - shape[1]) // latent_stride(self.encoder, batch)
         return jnp.arange(time)[None, :] < counts[:, None]
-
-    def latent_stride(self, batch: Any) -> int:
-        """The encoder's inputs for each latent, from its output shapes if it does not say."""
-        if hasattr(self.encoder, "stride"):
-            return self.encoder.stride
-        shape, dtype = np.shape(batch), jax.dtypes.canonicalize_dtype(batch.dtype)
-
-        def time(size: int) -> int:
-            inputs = jax.ShapeDtypeStruct((1, size, *shape[2:]), dtype)
-            return nnx.eval_shape(lambda encoder, x: encoder(x), self.encoder, inputs).shape[1]
-
-        latents, more = time(shape[1]), 2**14 * 315
-        try:
-            return max(round(more / (time(shape[1] + more) - latents)), 1)
-        except (TypeError, ValueError, ZeroDivisionError):  # It takes one length only.
-            return max(shape[1] // latents, 1)
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
         """The prediction task. `keys`, one an example, are for models that augment their input."""
@@ -136,7 +120,7 @@ class CPC(nnx.Module):
         return Pairs(
             queries=predictions.reshape(examples, -1, features),
             keys=latents,
-            key_mask=self.latent_mask(batch, time, lengths),
+            key_mask=self._latent_mask(batch, time, lengths),
             positives=np.where(starts + ahead < time, starts + ahead, -1),
             ahead=ahead,
         )
@@ -148,6 +132,23 @@ class CPC(nnx.Module):
     def arguments(self) -> dict[str, Any] | None:
         """The constructor's arguments as JSON values, or None if only the user can rebuild it."""
         return None
+
+
+def latent_stride(encoder: Any, batch: Any) -> int:
+    """The encoder's inputs for each latent, from its output shapes if it does not say."""
+    if hasattr(encoder, "stride"):
+        return encoder.stride
+    shape, dtype = np.shape(batch), jax.dtypes.canonicalize_dtype(batch.dtype)
+
+    def time(size: int) -> int:
+        inputs = jax.ShapeDtypeStruct((1, size, *shape[2:]), dtype)
+        return nnx.eval_shape(lambda encoder, x: encoder(x), encoder, inputs).shape[1]
+
+    latents, more = time(shape[1]), 2**14 * 315
+    try:
+        return max(round(more / (time(shape[1] + more) - latents)), 1)
+    except (TypeError, ValueError, ZeroDivisionError):  # It takes one length only.
+        return max(shape[1] // latents, 1)
 
 
 def masked_mean(values: Array, mask: Array) -> Array:

@@ -77,18 +77,18 @@ class TextCPC(CPC):
         """The words of ids 2 and up."""
         return None if self._words is None else self._words.split("\n")
 
-    def set_words(self, words: Sequence[str]) -> None:
+    def _set_words(self, words: Sequence[str]) -> None:
         """Give ids 2 and up their words."""
         self._words = "\n".join(words)
 
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """The mean of a document's sentence latents."""
         latents = self.encoder(jnp.asarray(batch))
-        return masked_mean(latents, self.latent_mask(batch, latents.shape[1], lengths))
+        return masked_mean(latents, self._latent_mask(batch, latents.shape[1], lengths))
 
-    def latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
+    def _latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
         """A sentence without words is padding too."""
-        return super().latent_mask(batch, time, lengths) & jnp.any(jnp.asarray(batch) != 0, -1)
+        return super()._latent_mask(batch, time, lengths) & jnp.any(jnp.asarray(batch) != 0, -1)
 
     def recipe(self) -> Recipe:
         if self.preset == "v1":

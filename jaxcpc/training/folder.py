@@ -190,7 +190,7 @@ def load(path: str | os.PathLike, model: CPC | None = None) -> CPC:
     else:
         words = (stored.get("arguments") or {}).get("words")
         if isinstance(model, TextCPC) and model.words is None and words:
-            model.set_words(words)
+            model._set_words(words)
         if changes := _changes(stored, describe(model)):
             raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
     checkpoints.restore_model(folder.checkpoints, model)

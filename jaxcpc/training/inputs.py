@@ -114,7 +114,7 @@ def _text(model: TextCPC, data: Any, adapt: bool) -> Source:
         return ids
     source = data if isinstance(data, Sentences) else Texts(list(data))
     if model.words is None and adapt:
-        model.set_words(source.vocabulary(model.vocabulary_size))
+        model._set_words(source.vocabulary(model.vocabulary_size))
     if model.words is None:
         raise ValueError("This TextCPC has no words yet. Train it on text, or give it `words`.")
     source.number(model.words)

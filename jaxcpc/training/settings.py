@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcpc.data.batches import empty_batch
 from jaxcpc.data.source import Source
-from jaxcpc.models.cpc import CPC
+from jaxcpc.models.cpc import CPC, latent_stride
 from jaxcpc.models.objective import check_negatives
 from jaxcpc.training.step import check_dtype
 
@@ -65,7 +65,7 @@ def default_window(model: CPC, source: Source) -> int:
     if not source.timed:
         return 1
     typical = int(np.quantile(source.sizes, 0.7, method="higher"))
-    stride = model.latent_stride(empty_batch(source, 0, typical).inputs)
+    stride = latent_stride(model.encoder, empty_batch(source, 0, typical).inputs)
     # A few long examples among many short ones still deserve room to predict in.
     typical = max(typical, min(int(source.sizes.max()), 8 * stride))
     return min(typical, model.recipe().window or 64 * stride)

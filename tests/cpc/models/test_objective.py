@@ -73,7 +73,7 @@ def test_no_latent_of_a_users_encoder_that_touches_padding_counts():
     encoder = nnx.Conv(1, 4, (16,), 4, padding="VALID", rngs=rngs)
     model = jaxcpc.CPC(encoder, jaxcpc.GRU(4, 4, rngs=rngs), None)
     lengths = np.array([40, 37, 20, 15, 0])
-    mask = model.latent_mask(np.zeros((5, 40, 1), np.float32), 7, lengths)
+    mask = model._latent_mask(np.zeros((5, 40, 1), np.float32), 7, lengths)
     np.testing.assert_array_equal(np.sum(mask, 1), np.maximum((lengths - 16) // 4 + 1, 0))
 
 
