@@ -25,7 +25,7 @@ methods = {"MAP": nn.MAP(), "Posterior": nn.MCLMC(chains=2) if options.quick els
 figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
 for ax, (name, method) in zip(axes, methods.items(), strict=True):
     posterior = nn.fit(jax.random.key(0), module, x, y, method=method)
-    print(f"{name}: noise {posterior.noise.mean():.2f}, truly 2")
+    print(f"{name}: noise {posterior.noise_std.mean():.2f}, truly 2")
     ax.fill_between(grid, *posterior.interval(grid, 0.9), alpha=0.25, label="90% interval")
     ax.plot(grid, posterior.predict(grid).mean, label="mean")
     ax.plot(grid, 50 + 10 * np.sin(grid), "k--", linewidth=1, label="truth")

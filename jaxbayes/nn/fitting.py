@@ -95,7 +95,7 @@ def fit(
     problems = (*solution.problems, *_poor_fit(solution))
     warn(problems)
     stats = {name: np.asarray(value) for name, value in solution.stats.items()}
-    return Posterior(_predictor(solution), repr(chosen), stats, problems)
+    return Posterior(_predictor(solution), repr(chosen), stats, list(problems))
 
 
 def choose(task: Task) -> Method:

@@ -27,7 +27,7 @@ class Posterior:
     """The method that made it, with its settings."""
     stats: dict[str, np.ndarray]
     """What the method measured on the way."""
-    problems: tuple[Problem, ...]
+    problems: list[Problem]
     """What a careful analyst would object to."""
 
     @property
@@ -38,7 +38,7 @@ class Posterior:
         return {leaf.name: array for leaf, array in zip(network.weights, arrays, strict=True)}
 
     @property
-    def noise(self) -> np.ndarray | None:
+    def noise_std(self) -> np.ndarray | None:
         """Draws of the noise's standard deviation, (chains, draws, outputs), if it is constant."""
         if self._predictor.likelihood.noise not in ("learned", "known"):
             return None

@@ -105,7 +105,7 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
             f"The module has the weights' shapes, but with them it computes another function than "
             f"the {name} saved in {path}. Check its activations and other settings."
         )
-    problems = tuple(Problem(*problem) for problem in tree["problems"])
+    problems = [Problem(*problem) for problem in tree["problems"]]
     return Posterior(predictor, tree["method"], tree["stats"], problems)
 
 

@@ -172,8 +172,8 @@ def checked_forward(module: Any, net: network.Network, inputs: Any) -> Forward:
         raise ValueError(
             f"The module cannot take x, which is {shapes}. Check its input width. It said: {error}"
         ) from error
-    if hasattr(module, "check_inputs"):
-        network.call(module.check_inputs, inputs)
+    if hasattr(module, "_check_inputs"):
+        network.call(module._check_inputs, inputs)
     return forward
 
 

@@ -55,7 +55,7 @@ class Classifier(nnx.Module):
 
     def __call__(self, batch: Array) -> Array:
         """Logits, in the order of `classes`."""
-        return self.head(self.model.grid(batch))
+        return self.head(self.model._grid(batch))
 
     def predict(self, images: Any) -> np.ndarray:
         """The likeliest label of each image, in an array or in a folder's sorted files."""
@@ -107,7 +107,7 @@ def fine_tune(
         source, examples, seed=seed, size=size, window=1, groups=targets, by_group=False
     )
 
-    grid = nnx.eval_shape(ImageCPC.grid, model, jnp.asarray(empty_batch(source, 1, 1).inputs))
+    grid = nnx.eval_shape(ImageCPC._grid, model, jnp.asarray(empty_batch(source, 1, 1).inputs))
     head = Head(grid.shape[1:], len(classes), model.preset == "small", nnx.Rngs(key))
     classifier = Classifier(nnx.clone(model), head, tuple(classes.tolist()))
     head_only = nnx.All(nnx.Param, nnx.PathContains("head"))
@@ -142,7 +142,7 @@ def _phase(
 
         def objective(params: Any) -> Array:
             merged = nnx.merge(graph, params, fixed)
-            logits = merged.head(merged.model.grid(images), jax.random.fold_in(key, n))
+            logits = merged.head(merged.model._grid(images), jax.random.fold_in(key, n))
             smoothed = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[1]), 0.1)
             return optax.softmax_cross_entropy(logits, smoothed).mean()
 

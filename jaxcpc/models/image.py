@@ -147,11 +147,11 @@ class ImageCPC(CPC):
 
     def encode(self, batch: ArrayLike) -> tuple[Array, Array]:
         """Latents (batch, rows, columns, D) and contexts (batch, rows, columns, directions, C)."""
-        grid = self.grid(batch)
+        grid = self._grid(batch)
         contexts = self.context(self._turned(grid))
         return grid, jnp.stack([_turn(each, -turn) for turn, each in enumerate(contexts)], axis=3)
 
-    def grid(self, batch: ArrayLike, keys: Array | None = None) -> Array:
+    def _grid(self, batch: ArrayLike, keys: Array | None = None) -> Array:
         """Each patch's latent. With `keys`, one an image, the patches are augmented first."""
         images, design = self._pixels(jnp.asarray(batch)), self.design
         if keys is None:
@@ -164,14 +164,14 @@ class ImageCPC(CPC):
 
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """The latents' mean: over the grid as in the papers, or for "small" in 3 × 3 regions."""
-        grid = self.grid(batch).astype(jnp.float32)
+        grid = self._grid(batch).astype(jnp.float32)
         if self.preset != "small":
             return grid.mean((1, 2))
         regions = jax.image.resize(grid, (len(grid), 3, 3, grid.shape[-1]), "linear")
         return regions.reshape(len(grid), -1)
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
-        grid, skip = self.grid(batch, keys), self.design.skip
+        grid, skip = self._grid(batch, keys), self.design.skip
         # The last rows have nothing below them to predict, and no context above them needs them.
         predictions = self.predictor(self.context(self._turned(grid)[:, :, : -skip - 1]))
         predictions = predictions.swapaxes(0, 1)

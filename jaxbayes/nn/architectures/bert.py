@@ -108,7 +108,7 @@ class Bert(nnx.Module):
         limit = self.max_length if max_length is None else whole_number("max_length", max_length, 3)
         return self._tokenizer(texts, min(limit, self.max_length), truncate)
 
-    def check_inputs(
+    def _check_inputs(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> None:
         """Raise ValueError unless the model can take these inputs."""
@@ -123,7 +123,7 @@ class Bert(nnx.Module):
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> jax.Array:
         """The last hidden states, (rows, steps, width)."""
-        self.check_inputs(input_ids, attention_mask, token_type_ids)
+        self._check_inputs(input_ids, attention_mask, token_type_ids)
         ids, mask = sequences.without_padding(input_ids, attention_mask)
         types = jnp.zeros_like(ids) if token_type_ids is None else token_type_ids * mask
         # Padding after the text keeps its own positions, so that even its states match others'.
@@ -172,9 +172,9 @@ class BertClassifier(nnx.Module):
                 )
                 setattr(layer, name, adapted)
 
-    def check_inputs(self, *inputs: Any, **named: Any) -> None:
+    def _check_inputs(self, *inputs: Any, **named: Any) -> None:
         """Raise ValueError unless the model can take these inputs."""
-        self.bert.check_inputs(*inputs, **named)
+        self.bert._check_inputs(*inputs, **named)
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None

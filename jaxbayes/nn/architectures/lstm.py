@@ -69,13 +69,13 @@ class LSTM(nnx.Module):
         self.layers = nnx.List([_Layer(widths[i], w, rngs) for i, w in enumerate(self.hidden)])
         self.head = nnx.Linear(widths[-1], self.out_features, rngs=rngs)
 
-    def check_inputs(self, x: Any, mask: Any = None) -> None:
+    def _check_inputs(self, x: Any, mask: Any = None) -> None:
         """Raise ValueError unless the model can take these inputs."""
         tokens = self.in_features if self.tokens else None
         sequences.check_sequences(x, mask, tokens=tokens, features=self.in_features)
 
     def __call__(self, x: Any, mask: Any = None) -> jax.Array:
-        self.check_inputs(x, mask)
+        self._check_inputs(x, mask)
         x, mask = sequences.without_padding(x, mask)
         if self.tokens:
             x = self.embedding(x) * self.hidden[0] ** 0.5  # entries of about unit size

@@ -67,7 +67,7 @@ class Transformer(nnx.Module):
         self.norm = nnx.LayerNorm(width, rngs=rngs)
         self.head = nnx.Linear(width, self.out_features, rngs=rngs)
 
-    def check_inputs(self, x: Any, mask: Any = None) -> None:
+    def _check_inputs(self, x: Any, mask: Any = None) -> None:
         """Raise ValueError unless the model can take these inputs."""
         tokens = self.in_features if self.tokens else None
         sequences.check_sequences(
@@ -75,7 +75,7 @@ class Transformer(nnx.Module):
         )
 
     def __call__(self, x: Any, mask: Any = None) -> jax.Array:
-        self.check_inputs(x, mask)
+        self._check_inputs(x, mask)
         x, mask = sequences.without_padding(x, mask)
         x = self.embedding(x) * (self.width**0.5 if self.tokens else 1.0)
         # Sinusoids, since learned positions would leave rarely used ones at their prior.

@@ -54,7 +54,7 @@ def test_the_default_says_what_it_picked_and_doubts_far_from_the_data(capsys):
     assert posterior.evaluate(X[100:], Y[100:])["rmse"] < 0.75 * np.std(Y[100:] - line)
     near, far = posterior.predict([[0.0, 0.0], [8.0, 0.0]]).epistemic
     assert far > 5 * near
-    assert posterior.noise.mean() == pytest.approx(0.1, abs=0.03)  # 4 standard errors
+    assert posterior.noise_std.mean() == pytest.approx(0.1, abs=0.03)  # 4 standard errors
 
 
 def test_units_and_the_shape_of_y_do_not_matter(posterior):

@@ -83,7 +83,7 @@ def test_laplace_maximises_the_evidence():
     best = optimize.minimize(loss, [0.0, 0.0], method="Nelder-Mead")
     posterior = linear(nn.Laplace(), noise=None)
     assert posterior.stats["prior_precision"] == pytest.approx(np.exp(best.x[0]), rel=0.01)
-    assert posterior.noise[0, 0, 0] ** 2 == pytest.approx(np.exp(best.x[1]), rel=0.01)
+    assert posterior.noise_std[0, 0, 0] ** 2 == pytest.approx(np.exp(best.x[1]), rel=0.01)
     assert posterior.stats["log_evidence"] == pytest.approx(-best.fun, abs=0.01)
 
 

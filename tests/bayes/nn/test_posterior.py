@@ -51,7 +51,7 @@ def test_regression_is_the_mixture_over_draws(regression, batched):
     w = {name: draws[0].astype(float) for name, draws in regression.draws.items()}
     hidden = np.maximum(stats.zscore(X) @ w["layers.0.kernel"] + w["layers.0.bias"][:, None], 0)
     means = (hidden @ w["head.kernel"] + w["head.bias"][:, None]) * Y.std(0) + Y.mean(0)
-    each, prediction = stats.norm(means, regression.noise[0][:, None]), regression.predict(X)
+    each, prediction = stats.norm(means, regression.noise_std[0][:, None]), regression.predict(X)
     np.testing.assert_allclose(regression.predict_draws(X)[0], means, atol=1e-3)
     np.testing.assert_allclose(prediction.mean, means.mean(0), atol=1e-3)
     np.testing.assert_allclose(prediction.epistemic, means.std(0), rtol=1e-3)
