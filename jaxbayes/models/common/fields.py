@@ -10,7 +10,7 @@ from jaxbayes.models.common.ids import as_ids
 
 INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,99})([.,]0{1,2})?")
 """As a program writes one. With a leading zero or plus, digits are a code and stay a string."""
-NUMBER = re.compile(r"[-+−]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
+NUMBER = re.compile(r"[-+−]?([0-9]++[.,]?[0-9]*+|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]+")
 CELL_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")

@@ -13,6 +13,7 @@ from jaxbayes.results.storage import PathLike
 
 _SEPARATORS = ("::", "\t", ";", ",", "|", " ")
 _BLANK = re.compile(r'[\s,;|"]*')
+_OPEN_QUOTE = re.compile(r'(^|[,;:|\t])\s?"([^"]|"")*+$')
 _SAMPLE = 500
 Row = tuple[int, list[str]]
 
@@ -51,11 +52,12 @@ def _records(path: PathLike, comments: str) -> Iterator[tuple[int, str]]:
         if line.startswith("%%MatrixMarket"):
             raise ValueError(f"{path} is a Matrix Market file. Read it with scipy.io.mmread.")
         if '"' in line and line.lstrip()[0] not in comments:
-            while line.count('"') % 2 and re.search(r'(^|[,;:|\t])\s?"([^"]|"")*$', line):
+            rest = line
+            while rest.count('"') % 2 and _OPEN_QUOTE.search(rest):
                 more = next(lines, None)
                 if more is None or len(line) > 2**16:
                     raise ValueError(f"{path}, line {number}: a quote is never closed. Close it.")
-                line += more[1]
+                line, rest = line + more[1], '"' + more[1]
         if not _BLANK.fullmatch(line):
             yield number, line
 
@@ -92,11 +94,8 @@ def _find_start(
     """The first row after any title, and whether it is a header: None if only the data can tell."""
     body = [fields for _, fields in rows[len(rows) // 2 :]]
     width = Counter(map(len, body)).most_common(1)[0][0]
-    numeric = [
-        place
-        for place in range(width)
-        if all(NUMBER.fullmatch(fields[place]) for fields in body if len(fields) == width)
-    ]
+    whole = [fields for fields in body if len(fields) == width]
+    numeric = {n for n in range(width) if all(NUMBER.fullmatch(fields[n]) for fields in whole)}
 
     def holds_data(fields: list[str]) -> bool:
         found = [bool(NUMBER.fullmatch(x)) for place, x in enumerate(fields) if place in numeric]
@@ -134,7 +133,9 @@ def _places(
     if given is not None:
         for name in given:
             if isinstance(name, str) and (top or []).count(name) != 1:
-                raise ValueError(f"{where}: there is not one column {name!r} in the header {top}.")
+                raise ValueError(
+                    f"{where}: there is not one column {name!r} in the header {top!r:.200}."
+                )
         places = [(top or []).index(x) if isinstance(x, str) else x for x in given]
         if len(set(places)) != len(wanted) or len(places) != len(wanted) or min(places) < 0:
             roles = ", ".join(column.role for column in wanted)

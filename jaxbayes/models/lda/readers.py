@@ -14,6 +14,7 @@ from jaxbayes.results.storage import PathLike
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+_MOST_EMPTY = 10**7  # documents; each takes memory, though no room in a UCI file
 _NUMBER = r"[0-9]{1,9}"
 _COUNT = rf"({_NUMBER})(?:\.0*)?"  # gensim writes counts as floats.
 _ENTRY = re.compile(rf"({_NUMBER}):{_COUNT}")
@@ -26,11 +27,16 @@ def _content(path: PathLike) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _matrix(rows: array, columns: array, values: array, shape: tuple[int, int]) -> "csr_array":
+def _matrix(
+    path: PathLike, rows: array, columns: array, values: array, shape: tuple[int, int]
+) -> "csr_array":
     from scipy import sparse
 
     entries = np.asarray(values), (np.asarray(rows), np.asarray(columns))
-    return as_counts(sparse.coo_array(entries, shape=shape))[0]
+    try:
+        return as_counts(sparse.coo_array(entries, shape=shape))[0]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def read_ldac(path: PathLike, *, num_words: int | None = None) -> "csr_array":
@@ -64,7 +70,8 @@ def read_ldac(path: PathLike, *, num_words: int | None = None) -> "csr_array":
         documents += 1
     if not documents:
         raise ValueError(f"{path} holds no documents.")
-    return _matrix(rows, columns, values, (documents, num_words or max(columns, default=-1) + 1))
+    shape = documents, num_words or max(columns, default=-1) + 1
+    return _matrix(path, rows, columns, values, shape)
 
 
 def read_uci(path: PathLike) -> "csr_array":
@@ -98,7 +105,12 @@ def read_uci(path: PathLike) -> "csr_array":
             f"{path} announces {sizes[2]} entries but holds {len(values)}. If it is truncated, "
             "fetch it again; otherwise correct its third line."
         )
-    return _matrix(rows, columns, values, (sizes[0], sizes[1]))
+    if sizes[0] > len(values) + _MOST_EMPTY:
+        raise ValueError(
+            f"{path} announces {sizes[0]:,} documents but holds {len(values):,} entries, so over "
+            f"{_MOST_EMPTY:,} would be empty. Correct its first line."
+        )
+    return _matrix(path, rows, columns, values, (sizes[0], sizes[1]))
 
 
 def read_vocabulary(path: PathLike) -> list[str]:
@@ -106,6 +118,8 @@ def read_vocabulary(path: PathLike) -> list[str]:
     words = [line.strip() for line in read_lines(path)]
     while words and not words[-1]:
         words.pop()
+    if not words:
+        raise ValueError(f"{path} holds no words.")
     if "" in words:
         raise ValueError(
             f"{path}, line {words.index('') + 1} is blank, so the later words' ids are in doubt. "

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -129,3 +130,19 @@ def test_generated_files_read_back(file, data, ids, separator, above, decimal, e
 def test_a_damaged_id_is_neither_skipped_nor_made_a_node(file, cell):
     with pytest.raises(ValueError, match="line 3: the source"):
         read_edges(file(f"source,target\n1,2\n{cell},3\n2,4\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('1,2,"' + "\n" * 60_000, "never closed"),
+        ("1,2,3\n2,1," + "9" * 60_000 + "x\n", "not a number"),
+        (("1," * 30_000 + "1\n") * 2 + "1\n", "line 3"),
+    ],
+    ids=["quote", "digits", "columns"],
+)
+def test_a_long_run_of_anything_is_refused_quickly(file, text, message):
+    start = time.process_time()
+    with pytest.raises(ValueError, match=message):
+        read_ratings(file(text), header=False)
+    assert time.process_time() - start < 3  # Quadratic parsing takes ten times this.

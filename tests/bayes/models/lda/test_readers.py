@@ -27,6 +27,20 @@ def test_generated_files_read_back(tmp_path_factory, counts, ending, encoding, p
     np.testing.assert_array_equal(lda.read_uci(path).toarray(), counts)
 
 
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(
+    words=st.lists(st.text('aé#%"=$, 1', min_size=1).map(str.strip).filter(bool), min_size=1),
+    ending=st.sampled_from(["\n", "\r\n", "\r", " \n"]),
+    last=st.sampled_from(["", "\n\n", "\n\x1a"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_generated_vocabularies_read_back(tmp_path_factory, words, ending, last, encoding, pack):
+    path = tmp_path_factory.getbasetemp() / "vocabulary"
+    path.write_bytes(pack((ending.join(words) + last).encode(encoding)))
+    assert lda.read_vocabulary(path) == words
+
+
 @pytest.mark.parametrize(
     ("reader", "text", "message"),
     [
@@ -37,6 +51,8 @@ def test_generated_files_read_back(tmp_path_factory, counts, ending, encoding, p
         (lda.read_uci, "1\n2\n2\n1 1 1", "announces 2 entries but holds 1"),
         (lda.read_uci, "1\n2\n1\n1 0 1", "line 4"),
         (lda.read_uci, "1 1 1", "line 1: a UCI file gives the number of documents"),
+        (lda.read_uci, "999999999\n2\n1\n1 1 1", "would be empty"),
+        (lda.read_vocabulary, "\n", "no words"),
         (lda.read_vocabulary, "a\n\nb", "line 2 is blank"),
     ],
 )
