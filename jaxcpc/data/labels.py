@@ -1,12 +1,14 @@
 """Read a table of file names and labels, as a spreadsheet or a person saves it."""
 
 import csv
+import gzip
 import io
 import os
 import posixpath
 import re
 import unicodedata
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,12 +32,23 @@ class Labels(NamedTuple):
     """From a column titled "split", if there is one."""
 
 
+class _Row(list[str]):
+    """Cells, with empty ones beyond the end: padding all rows to the widest could fill memory."""
+
+    def cell(self, column: int) -> str:
+        return self[column] if column < len(self) else ""
+
+
+_Table = list[tuple[int, _Row]]
+
+
 class _Names:
     """Finds a file by its path, by a longer path, or by a name or stem that only it has."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.exact = {_plain(name): index for index, name in enumerate(names)}
         self.paths, self.short = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+        self.depth = max((name.count("/") for name in self.exact), default=0) + 1
         for name, index in self.exact.items():
             path = name.casefold()
             self.paths[path].add(index)
@@ -47,7 +60,7 @@ class _Names:
         path = _plain(cell)
         if path in self.exact:
             return {self.exact[path]}
-        parts = path.casefold().split("/")
+        parts = path.casefold().split("/")[-self.depth :]
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
         found = next((self.paths[tail] for tail in tails if tail in self.paths), None)
         return found or self.short.get(path.casefold(), set())
@@ -57,7 +70,7 @@ def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | Non
     """Match a table's rows to `names`. `column` is the title of the labels' column."""
     where, index = printable(path), _Names(names)
     table, name_column = _parse(Path(path), index)
-    first = next(n for n, (_, row) in enumerate(table) if index.find(row[name_column]))
+    first = next(n for n, (_, row) in enumerate(table) if index.find(row.cell(name_column)))
     titles, start = _header(table[:first], column)
     label_column = _label_column(where, table[first:], titles, name_column, column)
     split_column = titles.index("split") if "split" in titles else None
@@ -65,26 +78,27 @@ def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | Non
     found: dict[int, tuple[str, bool]] = {}
     unmatched, unlabelled = [], []
     for line, row in table[start:]:
-        cell, label = row[name_column], _label(row[label_column])
+        cell, label = row.cell(name_column), _label(row.cell(label_column))
         matches, at = index.find(cell), f"{where}, line {line}"
         if len(matches) > 1:
             example = printable(names[min(matches)])
             raise ValueError(
-                f"{at}: {cell!r} fits {len(matches)} files. Give a path, as {example}."
+                f"{at}: {cell!r:.200} fits {len(matches)} files. Give a path, as {example}."
             )
         if not matches:
             unmatched.append(cell)
         elif label.lower() in _MISSING:
             unlabelled.append(cell)
         else:
-            split = "train" if split_column is None else row[split_column].lower()
+            split = "train" if split_column is None else row.cell(split_column).lower()
             if split not in _SPLITS:
-                raise ValueError(f"{at}: the split must be train or test, not {split!r}.")
+                raise ValueError(f"{at}: the split must be train or test, not {split!r:.40}.")
             if found.setdefault(min(matches), entry := (label, _SPLITS[split])) != entry:
-                raise ValueError(f"{at}: {cell!r} appears again, with another label or split.")
+                raise ValueError(f"{at}: {cell!r:.200} appears again, with another label or split.")
     for cells, trouble in ((unmatched, "name no readable file"), (unlabelled, "have no label")):
         if cells:
-            message = f"{len(cells)} row(s) of {where} {trouble} and were left out: {cells[:5]}."
+            shown = [cell[:200] for cell in cells[:5]]
+            message = f"{len(cells)} row(s) of {where} {trouble} and were left out: {shown}."
             warnings.warn(message, DataWarning, stacklevel=2)
     rows = sorted(found)
     labels = [found[row][0] for row in rows]
@@ -92,34 +106,35 @@ def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | Non
     return Labels(rows, labels, None if split_column is None else [found[r][1] for r in rows])
 
 
-def _parse(path: Path, names: _Names) -> tuple[list[tuple[int, list[str]]], int]:
+def _parse(path: Path, names: _Names) -> tuple[_Table, int]:
     """Numbered rows and the names' column, under the separator that finds most files."""
     where = printable(path)
-    with open_text(path, newline="") as file:
-        try:
+    try:
+        with open_text(path, newline="") as file:
             text = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
-        except UnicodeError as error:
-            raise ValueError(f"{where} is damaged ({error}). Save it again as CSV.") from error
+    except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{where} is damaged ({error}). Save it again as CSV.") from error
     if text is None or len(text) > MAX_BYTES:
         raise ValueError(f"{where} is larger than the limit of {MAX_BYTES:,} bytes.")
     if "\0" in text:
         raise ValueError(f"{where} is not a text table. Save it as CSV (UTF-8).")
-    best: tuple[int, list, int] = 0, [], 0
+    best: tuple[int, _Table, int] = 0, [], 0
     for separator in ",;\t| ":
         reader = csv.reader(
             io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
         )
         try:
-            table = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            table = [(reader.line_num, _Row(map(str.strip, row))) for row in reader]
         except csv.Error:
             continue
         table = [(line, row) for line, row in table if any(row)]
-        width = max((len(row) for _, row in table), default=0)
-        if not 2 <= width <= 1000:
+        columns = defaultdict[int, set[str]](set)
+        for row in (row for _, row in table if sum(map(bool, row)) > 1):
+            for column, cell in enumerate(row):
+                columns[column].add(cell)
+        if len(columns) > 1000:
             continue
-        table = [(line, row + [""] * (width - len(row))) for line, row in table]
-        for column in range(width):
-            cells = {row[column] for _, row in table if sum(map(bool, row)) > 1}
+        for column, cells in columns.items():
             score = sum(bool(names.find(cell)) for cell in cells)
             if score > best[0]:
                 best = score, table, column
@@ -131,7 +146,7 @@ def _parse(path: Path, names: _Names) -> tuple[list[tuple[int, list[str]]], int]
     return best[1:]
 
 
-def _header(above: list[tuple[int, list[str]]], column: str | None) -> tuple[list[str], int]:
+def _header(above: _Table, column: str | None) -> tuple[list[str], int]:
     """The titles, if any, and where the data start. A heading may stand above the titles."""
     known = {*_LABEL_TITLES, "split"} if column is None else {column.lower()}
     rows = [[cell.lower() for cell in row] for _, row in above]
@@ -141,13 +156,10 @@ def _header(above: list[tuple[int, list[str]]], column: str | None) -> tuple[lis
 
 
 def _label_column(
-    where: str, table: list, titles: list[str], name_column: int, column: str | None
+    where: str, table: _Table, titles: list[str], name_column: int, column: str | None
 ) -> int:
-    others = [
-        n
-        for n in range(len(table[0][1]))
-        if n != name_column and titles[n : n + 1] != ["split"] and any(row[n] for _, row in table)
-    ]
+    filled = {n for _, row in table for n, cell in enumerate(row) if cell}
+    others = [n for n in filled if n != name_column and titles[n : n + 1] != ["split"]]
     wanted = _LABEL_TITLES if column is None else (column.lower(),)
     for title in wanted:
         if titles.count(title) == 1 and titles.index(title) != name_column:
@@ -156,17 +168,18 @@ def _label_column(
     else:
         if column is not None or len(others) != 1:
             raise ValueError(
-                f"Cannot tell which column of {where} holds the labels; its titles are {titles}. "
-                f'Title one column "{column or "label"}".'
+                f"Cannot tell which column of {where} holds the labels; its titles are "
+                f'{titles!r:.400}. Title one column "{column or "label"}".'
             )
         chosen = others[0]
+    titled = max((n + 1 for n, title in enumerate(titles) if title), default=0)
     for line, row in table:
-        if titles and any(row[max(n for n, title in enumerate(titles) if title) + 1 :]):
+        if titles and any(row[titled:]):
             raise ValueError(
                 f"{where}, line {line}: there are more cells than titles. "
                 "Put quotes around a label that holds the separator."
             )
-        if re.search("[\r\n]", row[chosen] + row[name_column]):
+        if re.search("[\r\n]", row.cell(chosen) + row.cell(name_column)):
             raise ValueError(
                 f"{where}, line {line}: a name or label spans several lines, as when a quote "
                 "is never closed. Keep each on one line."

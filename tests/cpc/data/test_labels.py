@@ -1,5 +1,7 @@
 import csv
+import gzip
 import io
+import time
 import unicodedata
 
 import pytest
@@ -72,3 +74,17 @@ def test_rows_that_cannot_be_used_are_counted(tmp_path):
 def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("data", [b"0.wav,a\n", gzip.compress(b"0.wav,a\n", mtime=0)[:-6]])
+def test_a_broken_gzip_file_is_named(tmp_path, data):
+    (tmp_path / "labels.csv.gz").write_bytes(data)
+    with pytest.raises(ValueError, match=r"labels\.csv\.gz is damaged"):
+        read_labels(tmp_path / "labels.csv.gz", NAMES)
+
+
+def test_one_deep_path_or_one_wide_row_does_not_slow_the_rest(tmp_path):
+    start = time.process_time()
+    text = "/" * 60_000 + "1.wav,b" + "," * 900 + "\n" + "0.wav,a\n" * 3000
+    assert read(tmp_path, text) == ([0, 1], ["a", "b"], None)
+    assert time.process_time() - start < 3  # Quadratic parsing takes ten times this.
