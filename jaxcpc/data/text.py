@@ -1,5 +1,6 @@
 """Text as documents of sentences of word ids. The ids live in a temporary file, not in memory."""
 
+import functools
 import itertools
 import os
 import re
@@ -17,24 +18,40 @@ from jaxcpc.data.source import Damaged, FileSource, Source
 
 SENTENCE_WORDS, MAX_LINE, MAX_BYTES = 40, 10_000_000, 2**32
 PADDING, UNKNOWN = 0, 1
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|[^\w\s\ufeff]")
-_STOP = re.compile(r"""[.!?]["')\]”’]*(\s+)["'(\[“‘]*(\w)|[。！？]()(\w)""")
+_INVISIBLE = re.compile(
+    r"\x1b\[[0-9;]*[A-Za-z]"  # a terminal's colour code
+    r"|[\x01-\x08\x0e-\x1b\x7f\xad\u200c-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]"
+)
+_STOP = re.compile(r"""[.!?।؟۔]["')\]”’]*(\s+)["'(\[“‘]*(\w)|[。！？]()(\w)""")
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|[A-Z])$")
 _QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
+@functools.cache
+def _word() -> re.Pattern[str]:
+    """To `re` a combining mark is no letter, which would break up words in Hindi or Arabic."""
+    characters = map(chr, range(0x300, 0x10000))
+    marks = "".join(c for c in characters if unicodedata.category(c)[0] == "M")
+    letter = r"[^\W\u3040-\u9fff]"
+    return re.compile(rf"[\u3040-\u9fff]|{letter}+(?:[{marks}]+{letter}*)*|[^\w\s\u200b]")
+
+
 def tokenise(sentence: str) -> list[str]:
     """Lower-case words and punctuation marks, at most `SENTENCE_WORDS` of them."""
-    text = unicodedata.normalize("NFKC", sentence).translate(_QUOTES).lower()
-    return [match[0] for match in itertools.islice(_WORD.finditer(text), SENTENCE_WORDS)]
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", sentence)).translate(_QUOTES).lower()
+    return [match[0] for match in itertools.islice(_word().finditer(text), SENTENCE_WORDS)]
 
 
 def split_sentences(text: str) -> list[str]:
-    """Split after a stop that is followed by a capital, unless it ends a title or an initial."""
-    cuts = [0]
+    """Split after a stop that is followed by a capital, unless it ends a title or an initial.
+
+    In a script without capitals, any letter serves.
+    """
+    cuts, text = [0], _INVISIBLE.sub("", text)
     for stop in _STOP.finditer(text):
         before = text[max(stop.start() - 5, 0) : stop.start()]
-        if stop[4] or (stop[2].isupper() and not _ABBREVIATION.search(before)):
+        opens = stop[2] and stop[2].isalpha() and not stop[2].islower()
+        if stop[4] or (opens and not _ABBREVIATION.search(before)):
             cuts.append(stop.start(3 if stop[4] else 1))
     pieces = (text[a:b].strip() for a, b in itertools.pairwise([*cuts, len(text)]))
     return [piece for piece in pieces if piece]
@@ -53,7 +70,7 @@ def read_sentences(file: Path) -> Iterator[list[str]]:
     pending = ""
     for line in itertools.chain(_lines(file), [""]):
         sentences = split_sentences(f"{pending} {line}")
-        pending = sentences.pop() if line and len(sentences[-1]) < 10_000 else ""
+        pending = sentences.pop() if line and sentences and len(sentences[-1]) < 10_000 else ""
         yield from filter(None, map(tokenise, sentences))
 
 
@@ -70,7 +87,7 @@ def _lines(file: Path) -> Iterator[str]:
                         f"it passes the limits of {MAX_LINE:,} characters a line and "
                         f"{MAX_BYTES:,} a file; split it"
                     )
-                yield line.strip()
+                yield _INVISIBLE.sub("", line).strip()
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise Damaged(f"it cannot be read ({error})") from error
 

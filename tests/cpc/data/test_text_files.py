@@ -41,6 +41,16 @@ def test_wrapped_prose_is_split_at_its_stops(tmp_path):
     assert list(filter(None, read_sentences(tmp_path / "a.txt"))) == [*map(tokenise, sentences * 5)]
 
 
+def test_marks_stay_in_their_words_and_invisible_characters_go():
+    assert tokenise("हिन्दी भाषा, مُحَمَّد") == ["हिन्दी", "भाषा", ",", "مُحَمَّد"]
+    assert tokenise("\x1b[32mThe\x1b[0m hy\xadphen\u200f\u200bends") == ["the", "hyphen", "ends"]
+
+
+@pytest.mark.parametrize("sentence", ["यह वाक्य है।", "이것은 문장이다.", "هل هذه جملة؟"])
+def test_prose_without_capitals_is_split(sentence):
+    assert split_sentences(f"{sentence} {sentence}") == [sentence] * 2
+
+
 def test_rare_words_share_one_id_and_long_sentences_are_cut():
     source = Texts([["b a b", "b " * 99]])
     source.number(source.vocabulary(3))
