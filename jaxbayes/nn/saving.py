@@ -2,6 +2,7 @@
 from the user."""
 
 import math
+import operator
 from typing import Any
 
 import jax
@@ -68,19 +69,28 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
     `module` of the same architecture; its own weights are not used.
     """
     _, tree = storage.read(path, "nn", _VERSION)
-    if not _is_complete(tree):
-        raise storage.DamagedFileError(f"{path} is incomplete. Restore it from a copy.")
-    name = tree["architecture"]
+    with storage.interpreting(path):
+        name, stored = tree["architecture"], _checked_leaves(tree)
+        coding = Coding(**tree["coding"])
+        coding = coding._replace(
+            input_units=[unit and Units(*unit) for unit in coding.input_units],
+            target_units=Units(*coding.target_units),
+        )
+        convert(coding.example, coding.input_units, coding.dtype)
+        storage.require_axes((np.asarray(part), "...") for part in coding.target_units)
+        problems = [Problem(*problem) for problem in tree["problems"]]
+        likelihood, method, stats = Likelihood(*tree["likelihood"]), tree["method"], tree["stats"]
+        if likelihood.name not in ("gaussian", "categorical"):
+            raise ValueError("its likelihood is unknown")
+        if module is None and tree["settings"] is not None:
+            module = _rebuild_stored(name, tree["settings"], stored)
     if module is None:
-        if tree["settings"] is None:
-            raise ValueError(
-                f"{path} holds the weights of a {name}, but no code. Build one as you did for the "
-                "fit, and pass it: load(path, module=module)."
-            )
-        module = _rebuild(name, tree["settings"])
+        raise ValueError(
+            f"{path} holds the weights of a {name}, but no code. Build one as you did for the "
+            "fit, and pass it: load(path, module=module)."
+        )
     module = network.evaluation_copy(module)
     net = network.split(module)[0].choosing(tree["chosen"])
-    stored = [(leaf, tuple(shape)) for leaf, shape in tree["leaves"]]
     if (ours := [(leaf.name, leaf.shape) for leaf in net.leaves]) != stored:
         only_stored, only_ours = sorted({*stored} - {*ours}), sorted({*ours} - {*stored})
         raise ValueError(
@@ -88,14 +98,12 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
             f"{only_stored[:3]}, and only the module has {only_ours[:3]}. Build the module as you "
             "did for the fit."
         )
-    coding = Coding(**tree["coding"])
-    coding = coding._replace(
-        input_units=[unit and Units(*unit) for unit in coding.input_units],
-        target_units=Units(*coding.target_units),
-    )
     fixed = tuple(map(working, tree["fixed"]))
     draws = (tree[field] for field in ("weights", "log_noise", "center"))
-    predictor = Predictor(module, net, Likelihood(*tree["likelihood"]), coding, fixed, *draws)
+    try:
+        predictor = Predictor(module, net, likelihood, coding, fixed, *draws)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The module cannot take the inputs saved in {path}: {error}") from error
     expected, found = tree["fingerprint"], _fingerprint(predictor)
     # The tolerance allows for accelerators, which multiply in low precision.
     if found.shape != expected.shape or not np.allclose(
@@ -105,18 +113,35 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
             f"The module has the weights' shapes, but with them it computes another function than "
             f"the {name} saved in {path}. Check its activations and other settings."
         )
-    problems = [Problem(*problem) for problem in tree["problems"]]
-    return Posterior(predictor, tree["method"], tree["stats"], problems)
+    return Posterior(predictor, method, stats, problems)
 
 
-def _is_complete(tree: Any) -> bool:
-    try:
-        shapes = [tuple(shape) for _, shape in tree["leaves"]]
-        fixed = [shape for i, shape in enumerate(shapes) if i not in tree["chosen"]]
-        size = sum(math.prod(shapes[i]) for i in tree["chosen"])
-        return tree["weights"].shape[2:] == (size,) and [a.shape for a in tree["fixed"]] == fixed
-    except (AttributeError, IndexError, KeyError, TypeError):
-        return False
+def _checked_leaves(tree: Any) -> list[tuple[str, tuple[int, ...]]]:
+    """The names and shapes that a file lists, which must be those of the arrays that it holds."""
+    leaves = [(str(name), tuple(map(operator.index, shape))) for name, shape in tree["leaves"]]
+    arrays = [
+        (tree["weights"], "chains draws weights"),
+        (tree["log_noise"], "chains draws outputs"),
+        (tree["fingerprint"], "values"),
+        *((array, "...") for array in tree["fixed"]),
+        *([] if tree["center"] is None else [(tree["center"], "weights")]),
+    ]
+    size = sum(math.prod(leaves[i][1]) for i in tree["chosen"])
+    fixed = [shape for i, (_, shape) in enumerate(leaves) if i not in tree["chosen"]]
+    if storage.require_axes(arrays)["weights"] != size or fixed != [a.shape for a in tree["fixed"]]:
+        raise ValueError("its weights are incomplete")
+    return leaves
+
+
+def _rebuild_stored(
+    name: str, settings: dict[str, Any], leaves: list[tuple[str, tuple[int, ...]]]
+) -> Any:
+    """Build nothing larger than the weights that the file holds."""
+    if settings.get("layers", 0) <= len(leaves):
+        planned = jax.tree.leaves(nnx.state(nnx.eval_shape(lambda: _rebuild(name, settings))))
+        if sum(math.prod(a.shape) for a in planned) <= sum(math.prod(shape) for _, shape in leaves):
+            return _rebuild(name, settings)
+    raise ValueError("its settings describe a larger network than its weights")
 
 
 def _settings(module: Any) -> dict[str, Any] | None:

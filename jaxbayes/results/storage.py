@@ -9,10 +9,11 @@ import collections
 import dataclasses
 import json
 import os
+import tokenize
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
+    tokenize.TokenError,  # NumPy reads an array's header as Python
+    ArithmeticError,
     AttributeError,
     EOFError,
     IndexError,
@@ -33,6 +36,7 @@ _DAMAGE = (
     MemoryError,
     OSError,
     RuntimeError,
+    SyntaxError,
     TypeError,
     ValueError,
 )
@@ -90,19 +94,48 @@ def read(path: PathLike, kind: str, newest_version: int) -> tuple[int, PyTree]:
 
 
 @contextmanager
+def interpreting(path: PathLike) -> Iterator[None]:
+    """Around code that makes sense of a file's content: whatever fails, the file is at fault."""
+    try:
+        yield
+    except _DAMAGE as error:
+        raise DamagedFileError(
+            f"{path} is not a jaxbayes file, or it is truncated or damaged ({error!s:.200}). "
+            "Check the path, or restore the file from a copy."
+        ) from error
+
+
+def require_axes(arrays: Iterable[tuple[Any, str]]) -> dict[str, int]:
+    """The size of each axis in pairs such as `(array, "chains draws ...")`, which must agree."""
+    sizes: dict[str, int] = {}
+    for array, axes in arrays:
+        names = axes.removesuffix("...").split()
+        shape = array.shape[: len(names)] if axes.endswith("...") else array.shape
+        if len(shape) != len(names) or array.dtype.kind in "OSUMm":
+            raise ValueError(f"a {array.dtype} array of shape {array.shape} stands for ({axes})")
+        for name, size in zip(names, shape, strict=True):
+            if sizes.setdefault(name, size) != size:
+                raise ValueError(f"its arrays have both {sizes[name]} and {size} {name}")
+    return sizes
+
+
+@contextmanager
 def _opened(path: PathLike) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    with open(Path(path).expanduser(), "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                header = json.loads(archive.read("header.json"))
-                if header["format"] != "jaxbayes":
-                    raise ValueError("its header is of another format")
-                yield archive, header
-        except _DAMAGE as error:
-            raise DamagedFileError(
-                f"{path} is not a jaxbayes file, or it is truncated or damaged ({error}). "
-                "Check the path, or restore the file from a copy."
-            ) from error
+    with (
+        open(Path(path).expanduser(), "rb") as file,
+        interpreting(path),
+        zipfile.ZipFile(file) as archive,
+    ):
+        # We compress nothing, but another program may have packed the archive again.
+        members, room = archive.infolist(), 2**28 + 100 * os.fstat(file.fileno()).st_size
+        if any(member.compress_type > zipfile.ZIP_DEFLATED for member in members):
+            raise ValueError("it is compressed in an unusual way")
+        if sum(member.file_size for member in members) > room:
+            raise ValueError("it claims to unpack to over a hundred times its size")
+        header = json.loads(archive.read("header.json"))
+        if header["format"] != "jaxbayes":
+            raise ValueError("its header is of another format")
+        yield archive, header
 
 
 def _encode(node: Any, arrays: list[np.ndarray]) -> Any:

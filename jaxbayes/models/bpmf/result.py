@@ -1,6 +1,7 @@
 """A fitted model of ratings, and what to do with it."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jaxbayes.models.bpmf.ratings import as_columns
 from jaxbayes.models.common import drawing, ids, running
 from jaxbayes.models.common.noise import host_generator
+from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import whole_number
@@ -201,6 +203,21 @@ class Fit:
         return np.linalg.solve(precision, pull)[..., 0].astype(self.draws["users"].dtype)
 
 
+def _check_stored(fit: Fit) -> None:
+    arrays = [
+        (fit.draws["users"], "chains draws users factors"),
+        (fit.draws["items"], "chains draws items factors"),
+        (fit.draws["noise_precision"], "chains draws"),
+        *((fit.draws[name], "chains draws ...") for name in ("means", "precisions")),
+        (fit.rated, "ratings sides"),
+    ]
+    sizes = storage.require_axes(arrays)
+    running.require_ids(fit.users, sizes["users"], fit.rated[:, 0])
+    running.require_ids(fit.items, sizes["items"], fit.rated[:, 1])
+    if not (math.isfinite(fit.offset) and 0 < fit.scale < math.inf):
+        raise ValueError("its ratings have no units")
+
+
 def load(path: PathLike) -> Fit:
     """Read what `Fit.save` wrote."""
-    return running.load(Fit, path, "bpmf", _VERSION)
+    return running.load(Fit, _check_stored, path, "bpmf", _VERSION)

@@ -71,12 +71,24 @@ def save(fit: Any, path: storage.PathLike, kind: str, version: int) -> None:
     storage.write(path, kind, version, fields)
 
 
-def load(fit: Callable[..., Saved], path: storage.PathLike, kind: str, version: int) -> Saved:
-    """Read what `save` wrote."""
+def load(
+    make: Callable[..., Saved],
+    check: Callable[[Saved], None],
+    path: storage.PathLike,
+    kind: str,
+    version: int,
+) -> Saved:
+    """Read what `save` wrote. `check` raises if the fit's parts do not belong together."""
     fields = storage.read(path, kind, version)[1]
-    try:
-        return fit(**fields | {"problems": tuple(Problem(*pair) for pair in fields["problems"])})
-    except (KeyError, TypeError) as error:
-        raise storage.DamagedFileError(
-            f'{path} is marked "{kind}", but its content is not such a fit ({error}).'
-        ) from error
+    with storage.interpreting(path):
+        fit = make(**fields | {"problems": tuple(Problem(*pair) for pair in fields["problems"])})
+        check(fit)
+    return fit
+
+
+def require_ids(ids: np.ndarray, count: int, rows: np.ndarray | None = None) -> None:
+    """Check that a stored fit has `count` ids, and that `rows` points among them."""
+    if ids.shape != (count,):
+        raise ValueError(f"it has ids of shape {ids.shape} for {count} rows")
+    if rows is not None and (rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= count)).any()):
+        raise ValueError("it refers to ids that it lacks")

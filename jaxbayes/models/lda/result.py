@@ -1,5 +1,6 @@
 """Fitted topics, and what to do with them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jaxbayes.models.common import drawing, running
 from jaxbayes.models.lda import evaluation
 from jaxbayes.models.lda.corpus import tokens_of
+from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import whole_number
@@ -64,15 +66,19 @@ class Fit:
         return evaluation.coherence(top, self._counts(counts))
 
     def to_pyldavis(self) -> dict[str, Any]:
-        """The arguments of pyLDAvis: `pyLDAvis.prepare(**fit.to_pyldavis())`."""
+        """The arguments of pyLDAvis: `pyLDAvis.prepare(**fit.to_pyldavis())`.
+
+        Its page can only count from 1, so it shows topic k as k + 1.
+        """
+        # pyLDAvis pastes words into a script, which "</" could end. A zero-width space parts them.
+        words = [re.sub("<(?=[/!])", "<\u200b", str(word)) for word in self._names()]
         return {
             "topic_term_dists": self.topic_words,
             "doc_topic_dists": self.document_topics,
             "doc_lengths": self.document_lengths,
-            "vocab": [str(word) for word in self._names()],
+            "vocab": words,
             "term_frequency": self.word_frequencies,
             "sort_topics": False,
-            "start_index": 0,
         }
 
     def plot(self, topics: Sequence[int] | None = None, *, count: int = 8) -> Any:
@@ -111,6 +117,19 @@ class Fit:
         return np.argsort(-self.topic_words, kind="stable")[:, : whole_number("count", count)]
 
 
+def _check_stored(fit: Fit) -> None:
+    arrays = [
+        (fit.topic_words, "topics words"),
+        (fit.document_topics, "documents topics"),
+        (fit.alpha, "topics"),
+        (np.asarray(fit.eta, float), ""),
+        (fit.document_lengths, "documents"),
+        (fit.word_frequencies, "words"),
+        (fit.log_joint, "chains draws"),
+    ]
+    running.require_ids(fit._names(), storage.require_axes(arrays)["words"])
+
+
 def load(path: PathLike) -> Fit:
     """Read what `Fit.save` wrote."""
-    return running.load(Fit, path, "lda", _VERSION)
+    return running.load(Fit, _check_stored, path, "lda", _VERSION)

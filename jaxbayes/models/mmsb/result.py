@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbayes.models.common import drawing, ids, running
 from jaxbayes.models.mmsb.network import as_pairs
+from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
 from jaxbayes.results.storage import PathLike
 
@@ -144,6 +145,16 @@ class Fit:
         )
 
 
+def _check_stored(fit: Fit) -> None:
+    arrays = [
+        (fit.draws["memberships"], "chains draws nodes groups"),
+        (fit.draws["blocks"], "chains draws groups groups"),
+        *((draws, "chains draws ...") for draws in (*fit.draws.values(), fit.log_likelihood)),
+        (fit.links, "links ends"),
+    ]
+    running.require_ids(fit.nodes, storage.require_axes(arrays)["nodes"], fit.links)
+
+
 def load(path: PathLike) -> Fit:
     """Read what `Fit.save` wrote."""
-    return running.load(Fit, path, "mmsb", _VERSION)
+    return running.load(Fit, _check_stored, path, "mmsb", _VERSION)

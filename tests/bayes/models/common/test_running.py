@@ -53,7 +53,7 @@ def test_truncated_foreign_and_newer_files_are_named_as_such(kind, tmp_path):
     with pytest.raises(ValueError, match="truncated"):
         jb.load(path)
     storage.write(path, kind, 1, {"problems": []})
-    with pytest.raises(ValueError, match="not such a fit"):
+    with pytest.raises(ValueError, match="damaged"):
         jb.load(path)
     storage.write(path, kind, 2, {})
     with pytest.raises(ValueError, match="newer"):
