@@ -19,7 +19,7 @@ SHARES = GENERATOR.dirichlet([0.2, 0.2, 0.5, 0.5], 700)
 COUNTS = GENERATOR.multinomial(100, SHARES @ TOPICS)
 COUNTS[5] = 0
 TRAIN, TEST = COUNTS[:600], COUNTS[600:]
-WORDS = [f"$\\w{number}$ <b>" for number in range(200)]
+WORDS = [f"$\\w{number}$ </script>" for number in range(200)]
 
 
 def planted_order(fit):
@@ -122,6 +122,8 @@ def test_save_export_and_plot(fit, tmp_path):
     exported = loaded.to_pyldavis()
     np.testing.assert_array_equal(exported["term_frequency"], TRAIN.sum(0))
     np.testing.assert_allclose(exported["topic_term_dists"].sum(1), 1)
+    assert "start_index" not in exported  # To pyLDAvis's page, topic 0 means that none is chosen.
+    assert not any("</" in word for word in exported["vocab"])
     figure = loaded.plot([0])
     figure.savefig(tmp_path / "topics.png")  # It would fail if the words were read as mathematics.
     plt.close(figure)
