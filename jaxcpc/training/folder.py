@@ -22,6 +22,7 @@ from jaxcpc.training import checkpoints
 from jaxcpc.training.devices import is_first_host, on_any_host
 
 FORMAT, VERSION = "jaxcpc run", 1
+_SIZES = ("features", "stride", "width", "steps", "vocabulary_size")
 _MODELS: dict[str, Any] = {m.__name__: m for m in (AudioCPC, ImageCPC, SequenceCPC, TextCPC)}
 
 
@@ -47,6 +48,8 @@ class RunFolder:
             )
         if not all(isinstance(record.get(part), dict) for part in ("model", "settings")):
             raise ValueError(f"{self.name}/run.json is damaged: it lacks its model or settings.")
+        if not _is_model(record["model"]):
+            raise ValueError(f"{self.name}/run.json is damaged: its model is malformed.")
         return record
 
     @contextlib.contextmanager
@@ -142,6 +145,22 @@ def describe(model: CPC) -> dict[str, Any]:
     return names | {"arguments": model.arguments(), "weights": checkpoints.shapes(model)}
 
 
+def _is_model(stored: dict[str, Any]) -> bool:
+    """Whether this has the form that `describe` gives."""
+
+    def is_list(value: Any, kind: type) -> bool:
+        return isinstance(value, list) and all(type(item) is kind for item in value)
+
+    arguments, weights = stored.get("arguments", "missing"), stored.get("weights")
+    arguments = {} if arguments is None else arguments
+    return (
+        isinstance(arguments, dict)
+        and is_list(arguments.get("words") or [], str)
+        and isinstance(weights, dict)
+        and all(is_list(shape, int) for shape in weights.values())
+    )
+
+
 def _changes(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     changes = []
     for name in {**stored, **given}:
@@ -159,10 +178,22 @@ def untrained(folder: RunFolder) -> CPC:
     stored = folder.record()["model"]
     if str(stored.get("class")) not in _MODELS:
         raise _only_the_user_can_build(folder)
+    # Each size is at most some weight's length, unless the user replaced the part that has it.
+    longest = max((size for shape in stored["weights"].values() for size in shape), default=0)
+    for name in _SIZES:
+        if (
+            isinstance(size := (stored["arguments"] or {}).get(name), int | float)
+            and size > longest
+        ):
+            raise ValueError(
+                f"{folder.name}/run.json gives {name} as {size}, more than its weights allow. "
+                "It is damaged, or the model has parts of your own: then build that model again "
+                "and call jaxcpc.load(path, model)."
+            )
     try:
         model = _MODELS[stored["class"]](**stored["arguments"], rngs=nnx.Rngs(0))
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"{folder.name}/run.json is damaged: {error}.") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{folder.name}/run.json is damaged: {error!s:.200}") from error
     built = describe(model)
     if any(built[part] != stored.get(part) for part in ("parts", "weights")):
         raise _only_the_user_can_build(folder)

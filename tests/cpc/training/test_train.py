@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import json
@@ -15,7 +16,7 @@ from flax import nnx
 
 import jaxcpc
 from jaxcpc.training import checkpoints
-from jaxcpc.training.folder import RunFolder
+from jaxcpc.training.folder import RunFolder, describe, untrained
 
 STORED = Path(__file__).parents[2] / "formats" / "cpc_run_v1"
 _generator = np.random.default_rng(0)
@@ -212,6 +213,9 @@ def test_the_stored_version_1_run_opens():
     ("change", "message"),
     [
         (lambda text: text[:100], "run.json is damaged"),
+        (lambda text: text.replace('"width": ', '"width": 99999'), "more than its weights allow"),
+        (lambda text: text.replace('"stride": ', '"stride": -'), "run.json is damaged"),
+        (lambda text: text.replace('"arguments"', '"other"'), "run.json is damaged"),
         (lambda text: "[1]", "not written by jaxcpc"),
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2.*Upgrade"),
     ],
@@ -220,6 +224,16 @@ def test_a_cut_foreign_or_newer_record_is_refused(copy, change, message):
     (copy / "run.json").write_text(change((copy / "run.json").read_text()))
     with pytest.raises(ValueError, match=message):
         jaxcpc.load(copy)
+
+
+def test_a_record_with_random_edits_is_refused_or_builds_the_same_model(tmp_path):
+    generator, text = np.random.default_rng(0), (STORED / "run.json").read_text()
+    model = json.loads(text)["model"]
+    for place in generator.integers(text.index('"model"'), text.index('"weights"') + 80, size=60):
+        edit = generator.choice(["", "0", "99999", "-", "[", '"', ".5", "null"])
+        (tmp_path / "run.json").write_text(text[:place] + edit + text[place + 1 :])
+        with contextlib.suppress(ValueError):
+            assert describe(untrained(RunFolder(tmp_path))) == model
 
 
 def test_a_cut_checkpoint_is_refused_and_the_one_before_it_works(copy):
