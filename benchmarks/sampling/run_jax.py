@@ -74,7 +74,7 @@ def _peer(job: Job, posterior: Posterior, key: jax.Array) -> Run:
     layout, start, logdensity = flat_density(posterior)
     starts = start + np.random.default_rng(job.seed).uniform(-1, 1, (CHAINS, len(start)))
     keys = jax.block_until_ready(jax.random.split(key, CHAINS))
-    chain = {"numpyro": _numpyro, "blackjax": _blackjax}[job.library]
+    chain = {"numpyro": numpyro_chain, "blackjax": _blackjax}[job.library]
 
     def one_chain(key: jax.Array, start: jax.Array) -> tuple:
         return chain(key, logdensity, start, job.metrics[0], job.draws)
@@ -97,7 +97,10 @@ def _peer(job: Job, posterior: Posterior, key: jax.Array) -> Run:
     )
 
 
-def _numpyro(key: jax.Array, logdensity: Any, start: jax.Array, metric: str, draws: int) -> tuple:
+def numpyro_chain(
+    key: jax.Array, logdensity: Any, start: jax.Array, metric: str, draws: int, warmup: int = WARMUP
+) -> tuple:
+    """One chain's draws, gradient counts and divergences."""
     from numpyro.infer import NUTS
 
     kernel = NUTS(potential_fn=lambda vector: -logdensity(vector), dense_mass=metric == "dense")
@@ -106,9 +109,9 @@ def _numpyro(key: jax.Array, logdensity: Any, start: jax.Array, metric: str, dra
         state = kernel.sample(state, (), {})
         return state, (state.z, state.num_steps, state.diverging)
 
-    state = kernel.init(key, WARMUP, start, (), {})
-    vectors, steps, diverged = jax.lax.scan(step, state, length=WARMUP + draws)[1]
-    return vectors[WARMUP:], steps, diverged[WARMUP:]
+    state = kernel.init(key, warmup, start, (), {})
+    vectors, steps, diverged = jax.lax.scan(step, state, length=warmup + draws)[1]
+    return vectors[warmup:], steps, diverged[warmup:]
 
 
 def _blackjax(key: jax.Array, logdensity: Any, start: jax.Array, metric: str, draws: int) -> tuple:

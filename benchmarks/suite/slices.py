@@ -9,13 +9,14 @@ from benchmarks.suite.process import ROOT, run_module
 MODULES = {
     "tick": "benchmarks.sampling.tick",
     "growth": "benchmarks.sampling.growth",
+    "many_chains": "benchmarks.sampling.many_chains",
 } | {
     path.stem: f"benchmarks.{path.stem}"
     for path in sorted((ROOT / "benchmarks").glob("[a-z]*.py"))
     if '__name__ == "__main__"' in path.read_text(encoding="utf-8")
 }
 QUICK = ["tick", "info_nce"]
-_TIMED = {*QUICK, "growth", "kernels", "estimation", "cpc_step", "lda", "bpmf"}
+_TIMED = {*QUICK, "growth", "many_chains", "kernels", "estimation", "cpc_step", "lda", "bpmf"}
 SPEED = [name for name in MODULES if name in _TIMED]
 """What a full run includes. The other slices train models for long, and run only when named."""
 

@@ -16,6 +16,8 @@ from jaxbayes.kernels.metric import Metric
 from jaxbayes.target.trees import Array
 
 _MOST_ROWS = 4000
+MOST_OWN_METRICS = 32
+"""Up to this many chains, one that lags gets a metric of its own. More chains always share one."""
 
 
 class History(NamedTuple):
@@ -103,17 +105,20 @@ def _rows(values: Array | None, used: np.ndarray) -> Array:
     """The used rows, each centred on its own chain, so that distance between modes is not width."""
     if values is None:
         return None
-    rows = [
-        chain[mask].astype(float) for chain, mask in zip(values, used, strict=True) if mask.any()
-    ]
-    return np.concatenate([chain - chain.mean(0) for chain in rows])
+    rows, counts = values[used].astype(float), used.sum(1)
+    counts = counts[counts > 0]
+    means = np.add.reduceat(rows, counts.cumsum() - counts) / counts[:, None]
+    rows -= np.repeat(means, counts, 0)
+    return rows
 
 
 def _recent_rows(history: History, arrived: np.ndarray, steps: int) -> tuple[Array, Array]:
     used = arrived.copy()
     used[:, :-steps] = False
-    if len(used) > 32:  # Many chains give more rows than any metric needs.
-        used[np.cumsum(used.sum(1)) > max(_MOST_ROWS, 32 * steps)] = False
+    if len(used) > MOST_OWN_METRICS:  # Many chains give more rows than any metric needs.
+        chains = np.flatnonzero(used.any(1))
+        apart = -(-used.sum() // max(_MOST_ROWS, MOST_OWN_METRICS * steps))
+        used[np.setdiff1d(chains, chains[::apart])] = False
     return _rows(history.point, used), _rows(history.gradient, used)
 
 
@@ -142,7 +147,7 @@ def learn(
     room = _room(state) if size <= geometry.DENSE_UP_TO or elapsed >= 30 else 0
     new = geometry.estimate(draws, gradients, old.scale, room)
     metric, dtype = _shared(new, state), state.point.dtype
-    if lagging.any() and len(lagging) <= 32:
+    if lagging.any() and len(lagging) <= MOST_OWN_METRICS:
         metric = jax.tree.map(np.array, metric)
         for chain in np.flatnonzero(lagging).tolist():
             own = geometry.to_metric(_own_geometry(state, history, chain, new), _room(state), dtype)
@@ -216,7 +221,8 @@ def _with_length(
 ) -> ContinuousState:
     tuning, wanted = state.tuning, state.tuning.length
     if tuning.policy.tune_length:
-        points = history.point[~lagging, :: max(1, history.logdensity.size // _MOST_ROWS)]
+        chains = np.flatnonzero(~lagging)[:: 1 + len(lagging) // _MOST_ROWS]
+        points = history.point[chains, :: max(1, history.logdensity.size // _MOST_ROWS)]
         points = points.reshape(-1, points.shape[-1]).astype(float)
         moves = _geometry(state, int(np.argmin(lagging))).moves(points - points.mean(0))
         # Lengths uniform up to half a period leave the widest direction uncorrelated.
@@ -232,8 +238,8 @@ def _pooled_step_size(history: History, steps: int, lagging: np.ndarray) -> floa
 
 def _stationary(history: History) -> bool:
     """Whether the halves of all chains agree, in the density and in every coordinate."""
-    half = history.point.shape[1] // 2
-    for values in (history.logdensity[..., None], history.point):
+    half, apart = history.point.shape[1] // 2, 1 + len(history.point) // 256
+    for values in (history.logdensity[..., None], history.point[::apart]):
         halves = np.concatenate([values[:, :half], values[:, -half:]])
         between = halves.mean(1, dtype=float).var(0, ddof=1)
         if not (between <= 0.5 * halves.var(1, dtype=float, ddof=1).mean(0)).all():

@@ -18,6 +18,7 @@ from jaxbayes.target.supports import decode, encode, resolve
 from jaxbayes.target.trees import PyTree, named_leaves
 
 _VERSION = 1
+_SCREENED = 2**15  # draws in all, from which R-hat is known to about 0.001
 _ARVIZ_NAMES = {
     "acceptance": "acceptance_rate",
     "depth": "tree_depth",
@@ -66,6 +67,21 @@ class Fit:
             leaves = [np.concatenate(leaves, -1)]
         parts = [diagnostics.convergence(leaf, superchains=self.superchains) for leaf in leaves]
         return diagnostics.Convergence(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _screened(self) -> diagnostics.Convergence:
+        """Diagnostics that are good enough to find problems by.
+
+        Ranking millions of draws takes longer than an accelerator takes to make them. So evenly
+        spaced draws of every chain go first, and only if those leave a doubt are all examined.
+        """
+        chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
+        apart = min(chains * draws // _SCREENED, draws // 16)
+        if apart > 1 and "_convergence" not in vars(self):
+            spaced = jax.tree.map(lambda leaf: leaf[:, ::apart], self.draws)
+            found = Fit(spaced, superchains=self.superchains)._convergence
+            if (found.rhat < 1.005).all() and (np.minimum(*found[1:]) > 1000).all():
+                return found
+        return self._convergence
 
     def summary(self) -> Summary:
         """Each scalar's mean, sd and quantiles, with its Monte Carlo error, ESS and R-hat."""

@@ -104,12 +104,17 @@ def draw_problems(
             )
 
 
+def _still(leaf: np.ndarray) -> np.ndarray:
+    """For each chain: it never moved. Only a chain that ends where it began needs a closer look."""
+    values = columns(leaf)
+    still = (values[:, 0] == values[:, -1]).all(-1)
+    for chain in np.flatnonzero(still):
+        still[chain] = (values[chain] == values[chain, :1]).all()
+    return still
+
+
 def _stuck(leaves: Mapping[str, np.ndarray], sampled: bool) -> Iterator[Problem]:
-    still = {
-        name: (columns(leaf).max(1) == columns(leaf).min(1)).all(-1)
-        for name, leaf in leaves.items()
-        if leaf.size
-    }
+    still = {name: _still(leaf) for name, leaf in leaves.items() if leaf.size}
     frozen = np.all(list(still.values()), 0)
     what = ""
     if not frozen.any() and sampled:
@@ -170,11 +175,13 @@ def _where_divergent(leaves: Mapping[str, np.ndarray], diverging: np.ndarray) ->
     """Name the element whose values set the divergent draws furthest apart from the rest."""
     if not 5 <= diverging.sum() <= diverging.size / 2:
         return ""
-    shares = []
+    shares, others = [], np.nonzero(~diverging)
+    others = tuple(index[:: 1 + len(index) // 10_000] for index in others)  # enough for a median
+    divergent = np.nonzero(diverging)
     with np.errstate(all="ignore"):
         for leaf in leaves.values():
             for block in diagnostics.blocks(columns(leaf)):
-                shares.append((block[diverging] < np.median(block[~diverging], 0)).mean(0))
+                shares.append((block[divergent] < np.median(block[others], 0)).mean(0))
     below = np.concatenate(shares)
     index = np.argmax(abs(below - 0.5))
     # Hoeffding's bound, over all elements, says how far chance alone could move a share.

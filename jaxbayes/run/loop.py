@@ -103,7 +103,8 @@ class Loop:
         rows, apart = (count, thin) if thin else (1, count)
         started = time.perf_counter()
         brief = rows * apart < self._rate * _BRIEF_SECONDS
-        result = self.program.advance(self.data, states, self.seeds, first, rows, apart, brief)
+        options = {"brief": brief, "warming": not self.moment.warmup.done}
+        result = self.program.advance(self.data, states, self.seeds, first, rows, apart, **options)
         self._rate = rows * apart / (time.perf_counter() - started)
         if self.program.placement.spans_hosts:  # Clocks differ, and hosts must make the same calls.
             self._steps_a_chunk = 100
@@ -119,7 +120,7 @@ class Loop:
             parts, done, window = [], 0, warmup.window()
             while done < window:
                 states, records = self._advance(states, warmup.elapsed + done, window - done, 1)
-                parts.append(records._replace(kept=None))
+                parts.append(records)
                 done += records.seen[0].logdensity.shape[1]
                 bar.update("warm-up", warmup.elapsed + done, total)
             records = join(parts)

@@ -19,15 +19,15 @@ from jaxbayes.kernels.continuous import ContinuousState, Tuning
 from jaxbayes.kernels.trajectory import Draw, Noise, Tree
 from jaxbayes.run.memory import Keeper
 from jaxbayes.run.native import Program
-from jaxbayes.run.placement import Placement, chain_of
-from jaxbayes.run.stepping import BUFFER_BYTES, Records, join
+from jaxbayes.run.placement import Placement, chain_of, to_host
+from jaxbayes.run.stepping import Records, buffer_bytes, join, take_metric
 from jaxbayes.target import Layout
-from jaxbayes.target.trees import Array, PyTree
+from jaxbayes.target.trees import Array, PyTree, row, set_row
 
 _SCALARS = 6  # a row holds the point, the gradient, and this many scalars
 
 
-def _row(tree: Tree, tuning: Tuning) -> Array:
+def _packed(tree: Tree, tuning: Tuning) -> Array:
     """One draw as one vector: a single buffer is a single write."""
     draw, dtype = tree.chosen, tree.acceptance.dtype
     ending = 2 * tree.diverging.astype(dtype) + (tree.turned | tree.failed).astype(dtype)
@@ -37,13 +37,7 @@ def _row(tree: Tree, tuning: Tuning) -> Array:
 
 
 def _at(tree: PyTree, index: Array) -> PyTree:
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree
-    )
-
-
-def _write(buffer: Array, row: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
+    return jax.tree.map(lambda leaf: row(leaf, index), tree)
 
 
 class _Ticking(NamedTuple):
@@ -70,13 +64,13 @@ class NutsProgram:
             placement,
         )
         self._keep = keep and Keeper(keep)
-        room = BUFFER_BYTES * min(placement.chains, 64) // placement.chains
+        room = buffer_bytes(placement.chains)
         self.capacity = int(np.clip(room // (4 * (3 * layout.size + _SCALARS)), 4, 512))
         self._program: Any = None
 
     def chunk(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
         """One chain's program: draws `first` to `last` of a block of noise."""
-        (data, first, last), (draw, tuning, noise) = shared, own
+        (data, _, first, last), (draw, tuning, noise) = shared, own
 
         def transition(index: Array, carry: tuple[Draw, Array, Array]) -> tuple[Draw, Array, Array]:
             draw, step_size, buffer = carry
@@ -84,23 +78,26 @@ class NutsProgram:
             tree = trajectory.begin(draw, _at(noise, index), now)
             tree = trajectory.run(tree, now, lambda point: self._value_and_gradient(data, point))
             step_size = now.after(tree.acceptance / tree.size).step_size
-            return tree.chosen, step_size, _write(buffer, _row(tree, now), index)
+            return tree.chosen, step_size, set_row(buffer, index, _packed(tree, now))
 
         buffer = jnp.zeros((self.capacity, 2 * self._layout.size + _SCALARS), draw.packed.dtype)
         return lax.fori_loop(first, last, transition, (draw, tuning.step_size, buffer))[1:]
 
     def ticks(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
         """The same for many chains, each of which writes its draw whenever its own tree ends."""
-        (data, first, last), (draws, tunings, noises) = shared, own
+        (data, metric, first, last), (draws, tunings, noises) = shared, own
+
+        def whole(tuning: Tuning) -> Tuning:
+            return tuning if metric is None else tuning._replace(metric=metric)
 
         def start(draw: Draw, tuning: Tuning, noise: Noise) -> tuple[_Ticking, Array]:
-            tree = trajectory.begin(draw, _at(noise, first), tuning)
+            tree = trajectory.begin(draw, _at(noise, first), whole(tuning))
             # The spare last row takes the writes of a chain that has finished.
-            buffer = jnp.zeros((self.capacity + 1, len(_row(tree, tuning))), draw.point.dtype)
+            buffer = jnp.zeros((self.capacity + 1, len(_packed(tree, tuning))), draw.point.dtype)
             return _Ticking(tree, tuning.step_size, first, np.False_), buffer
 
         def tick(chain: _Ticking, buffer: Array, tuning: Tuning, noise: Noise) -> PyTree:
-            now = tuning._replace(step_size=chain.step_size)
+            now = whole(tuning)._replace(step_size=chain.step_size)
             begun = trajectory.begin(chain.tree.chosen, _at(noise, chain.row), now)
             begun = begun._replace(starts=chain.tree.starts)  # Stale slots are never read.
             tree, ended = trajectory.tick(
@@ -113,7 +110,7 @@ class NutsProgram:
             moved = _Ticking(
                 tree, jnp.where(counts, adapted, now.step_size), chain.row + counts, ended
             )
-            return moved, _write(buffer, _row(tree, now), chain.row)
+            return moved, set_row(buffer, chain.row, _packed(tree, now))
 
         chains, buffers = lax.while_loop(
             lambda carry: (carry[0].row < last).any(),
@@ -132,23 +129,27 @@ class NutsProgram:
             generator.standard_normal(dtype=dtype, out=momentum[chain, :rows])
         return Noise(momentum, words)
 
-    def _own(self, states: ContinuousState, noise: Noise) -> PyTree:
+    def _arguments(
+        self, data: PyTree, states: ContinuousState, noise: Noise, first: int, last: int
+    ) -> tuple[PyTree, PyTree]:
+        """What the chains share, and what each has of its own."""
+        metric, states = take_metric(states)
         draw = Draw.of(states.point, states.gradient, states.logdensity, states.logdensity)
-        return draw, states.tuning, noise
+        return (data, metric, *np.array([first, last], np.int32)), (draw, states.tuning, noise)
 
     def lower(self, data: PyTree, states: ContinuousState) -> Program:
         """The program, which is traced only the first time."""
         if self._program is None:
             noise = self._noise(np.zeros((len(states.point), 2), int), 0, 0, states.point.dtype)
             function = self.ticks if self.placement.batched else self.chunk
-            shared = (data, *np.zeros(2, np.int32))
-            self._program = self.placement.lower(function, shared, self._own(states, noise))
+            arguments = self._arguments(data, states, noise, 0, 0)
+            self._program = self.placement.lower(function, *arguments)
         return self._program
 
     def example(self, data: PyTree, states: ContinuousState) -> Records:
         """The shapes of one draw's record."""
         rows = np.ones((len(states.point), 1, 2 * self._layout.size + _SCALARS), states.point.dtype)
-        return chain_of(chain_of(self._records(rows, 0, 1, adapting=False), 0), 0)
+        return chain_of(chain_of(self._records(rows, 0, 1, warming=False), 0), 0)
 
     def advance(
         self,
@@ -158,17 +159,18 @@ class NutsProgram:
         first: int,
         rows: int,
         thin: int,
+        *,
         brief: bool,
+        warming: bool,
     ) -> tuple[ContinuousState, Records]:
         """Take `rows` draws, `thin` steps apart, from step `first` on."""
         size, step, end, parts = self._layout.size, first, first + rows * thin, []
-        adapting = states.tuning.gain is not None and states.tuning.gain.any()
         while step < end:
             block, low = divmod(step, self.capacity)
             high = min(self.capacity, low + end - step)
-            own = self._own(states, self._noise(seeds, block, high, states.point.dtype))
-            shared = (data, *np.array([low, high], np.int32))
-            step_size, buffer = self.placement.call(self._program, shared, own, brief=brief)
+            noise = self._noise(seeds, block, high, states.point.dtype)
+            arguments = self._arguments(data, states, noise, low, high)
+            step_size, buffer = to_host(self.placement.call(self._program, *arguments, brief=brief))
             states = states._replace(
                 point=buffer[:, high - 1, :size].copy(),
                 gradient=buffer[:, high - 1, size : 2 * size].copy(),
@@ -176,12 +178,12 @@ class NutsProgram:
                 tuning=states.tuning._replace(step_size=step_size),
             )
             skipped = (first - step - 1) % thin
-            parts.append(self._records(buffer[:, low:high], skipped, thin, adapting))
+            parts.append(self._records(buffer[:, low:high], skipped, thin, warming))
             step += high - low
         records = join(parts)
         return states, records._replace(stats=_thinned(records.stats, thin))
 
-    def _records(self, rows: np.ndarray, skipped: int, thin: int, adapting: bool) -> Records:
+    def _records(self, rows: np.ndarray, skipped: int, thin: int, warming: bool) -> Records:
         size, kept = self._layout.size, rows[:, skipped::thin]
         value, energy, acceptance, step_size, steps, ending = np.moveaxis(
             rows[..., 2 * size :], 2, 0
@@ -201,7 +203,7 @@ class NutsProgram:
             "step_size": step_size.copy(),
             "logdensity": logdensity,
         }
-        if adapting:
+        if warming:
             seen = History(rows[..., :size], rows[..., size : 2 * size], value, step_size)
             return Records(None, stats, [seen])
         return Records(self._keep(position) if self._keep else position, stats, [])

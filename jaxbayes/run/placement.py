@@ -56,6 +56,9 @@ def _put(array: Any, sharding: NamedSharding) -> jax.Array:
 
 def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, from arrays that are local or replicated."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array):
+            leaf.copy_to_host_async()
     return jax.tree.map(np.asarray, tree)
 
 
@@ -186,11 +189,14 @@ class Placement:
         return Program(traced.lower(), native.options(found) if self.on_cpu else {}, traced)
 
     def call(self, program: Program, shared: PyTree, own: PyTree, *, brief: bool) -> PyTree:
-        """Run a program. The result has a leading axis of chains, and is on the host.
+        """Run a program. The result has a leading axis of chains.
 
-        A `brief` call is not worth the handing over to threads.
+        Chains vmapped on one device leave it there, so that the next call need not wait for the
+        host. A `brief` call is not worth the handing over to threads.
         """
         program.compile()
+        if self.batched and self.mesh.size == 1:
+            return program(shared, own)
         if not self.threaded:
             result = to_host(program(shared, self._arguments(own)))
             return jax.tree.map(lambda leaf: leaf[: self.chains], result)

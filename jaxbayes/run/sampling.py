@@ -229,7 +229,7 @@ def _finish(loop: Loop, posterior: Posterior, identity: dict[str, Any], goal: _G
         *_run_problems(fit, loop, posterior, goal),
         *problems.kernel_problems(leaves, stats),
         *problems.draw_problems(
-            leaves, fit._convergence, sampled=sampled, nested=fit.superchains is not None
+            leaves, fit._screened(), sampled=sampled, nested=fit.superchains is not None
         ),
     ]
     problems.warn(fit.problems)

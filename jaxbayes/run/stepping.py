@@ -14,15 +14,32 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.adaptation import warmup
+from jaxbayes.adaptation.tuner import MOST_OWN_METRICS
+from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState
+from jaxbayes.kernels.metric import Metric
 from jaxbayes.kernels.protocol import Kernel, merge_infos
 from jaxbayes.run.memory import size_of
 from jaxbayes.run.native import Program
-from jaxbayes.run.placement import Placement, chain_of
+from jaxbayes.run.placement import Placement, chain_of, to_host
 from jaxbayes.target import Target
 from jaxbayes.target.trees import Array, PyTree, plain_path
 
-BUFFER_BYTES = 2**20
-"""The size of a chain's buffer in one call, unless a single draw is larger."""
+
+def buffer_bytes(chains: int) -> int:
+    """The size of a chain's buffer, unless a single draw is larger. Every call returns it whole."""
+    return min(2**20, 2**24 // chains)
+
+
+def take_metric(states: ContinuousState) -> tuple[Metric | None, ContinuousState]:
+    """Take out the metric that many chains share, so that it is one matrix product for them all."""
+    if len(states.point) <= MOST_OWN_METRICS:
+        return None, states
+    return chain_of(states.tuning.metric, 0), with_metric(states, None)
+
+
+def with_metric(state: ContinuousState, metric: Any) -> ContinuousState:
+    """`state` with this metric."""
+    return state._replace(tuning=state.tuning._replace(metric=metric))
 
 
 class Records(NamedTuple):
@@ -100,10 +117,11 @@ class Stepper:
     ) -> None:
         self.placement = placement
         self._program: Any = None
+        self._lone = isinstance(kernel, ContinuousKernel)
 
         @jax.jit
         def step(data: PyTree, state: PyTree, seed: Array, number: Array) -> tuple[PyTree, PyTree]:
-            key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), number)
+            key = jax.random.fold_in(jax.random.wrap_key_data(seed, dtype="threefry2x32"), number)
             result = kernel.step(key, target(data), _unpack(state))
             if not isinstance(result, tuple) or len(result) != 2 or hasattr(result, "position"):
                 raise TypeError("A kernel's step must return a pair: (state, info).")
@@ -123,19 +141,24 @@ class Stepper:
             state = chain_of(states, 0)
             stats = self._step.eval_shape(data, state, np.zeros(2, np.uint32), np.uint32(0))[1]
             self._stats, self._example = stats, self._record.eval_shape(data, state, stats)
-            self.capacity = int(np.clip(BUFFER_BYTES // size_of(self._example), 1, 256))
+            room = buffer_bytes(self.placement.chains)
+            self.capacity = int(np.clip(room // size_of(self._example), 1, 256))
         return self._example
 
     def chunk(self, shared: PyTree, own: PyTree) -> tuple[PyTree, Records]:
         """One chain's program: `rows` draws, `thin` steps apart, from step `first` on."""
-        (data, first, rows, thin), (state, seed) = shared, own
+        (data, metric, first, rows, thin), (state, seed) = shared, own
+
+        def whole(state: PyTree) -> PyTree:
+            return state if metric is None else with_metric(state, metric)
 
         def zeros(shapes: PyTree, *leading: int) -> PyTree:
             return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), shapes)
 
         def draw(row: Array, carry: tuple[PyTree, Records]) -> tuple[PyTree, Records]:
             def step(number: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-                state, stats = self._step(data, carry[0], seed, number)
+                state, stats = self._step(data, whole(carry[0]), seed, number)
+                state = state if metric is None else with_metric(state, None)
                 return state, merge_infos(carry[1], stats)
 
             start = first + row * thin
@@ -143,7 +166,7 @@ class Stepper:
             return state, jax.tree.map(
                 lambda buffer, value: lax.dynamic_update_index_in_dim(buffer, value, row, 0),
                 carry[1],
-                self._record(data, state, stats),
+                self._record(data, whole(state), stats),
             )
 
         return lax.fori_loop(np.uint32(0), rows, draw, (state, zeros(self._example, self.capacity)))
@@ -154,7 +177,8 @@ class Stepper:
             self.example(data, states)
             chunk = jax.vmap(self.chunk, (None, 0)) if self.placement.batched else self.chunk
             seeds = np.zeros((self.placement.chains, 2), np.uint32)
-            shared = (data, *np.zeros(3, np.uint32))
+            metric, states = take_metric(states) if self._lone else (None, states)
+            shared = (data, metric, *np.zeros(3, np.uint32))
             self._program = self.placement.lower(chunk, shared, (states, seeds))
         return self._program
 
@@ -166,15 +190,22 @@ class Stepper:
         first: int,
         rows: int,
         thin: int,
+        *,
         brief: bool,
+        warming: bool,
     ) -> tuple[PyTree, Records]:
-        """Take `rows` draws, `thin` steps apart, from step `first` on."""
-        parts = []
-        for done in range(0, rows, self.capacity):
-            count = min(self.capacity, rows - done)
-            shared = (data, *np.array([first + done * thin, count, thin], np.uint32))
-            states, records = self.placement.call(
-                self._program, shared, (states, seeds), brief=brief
-            )
-            parts.append(jax.tree.map(lambda leaf, count=count: leaf[:, :count], records))
-        return states, join(parts)
+        """Take `rows` draws, `thin` steps apart, from step `first` on.
+
+        Warm-up gets what was `seen`, and sampling what is `kept`.
+        """
+        metric, own = take_metric(states) if self._lone else (None, states)
+        counts, parts = [min(self.capacity, rows - i) for i in range(0, rows, self.capacity)], []
+        for number, count in enumerate(counts):
+            start = first + number * self.capacity * thin
+            shared = (data, metric, *np.array([start, count, thin], np.uint32))
+            own, records = self.placement.call(self._program, shared, (own, seeds), brief=brief)
+            parts[-1:] = to_host(parts[-1:])  # The device is at work on the next part meanwhile.
+            parts.append(records._replace(kept=None) if warming else records._replace(seen=[]))
+        own, parts = to_host((own, parts))
+        parts[-1] = jax.tree.map(lambda leaf: leaf[:, : counts[-1]], parts[-1])
+        return own if metric is None else with_metric(own, states.tuning.metric), join(parts)

@@ -1,10 +1,11 @@
-"""Names for the leaves of a pytree, as tables and error messages show them."""
+"""Pytrees of arrays: names for their leaves, as tables and errors show them, and their rows."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax import lax
 
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any
@@ -61,3 +62,13 @@ def children(tree: PyTree) -> tuple[dict[Any, PyTree], Any]:
     """The top level of a dict, named tuple or dataclass, by name."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     return {plain_path(path)[0] if path else None: child for path, child in pairs}, structure
+
+
+def row(array: Array, index: Array | int, axis: int = 0) -> Array:
+    """`array[index]`, without the arithmetic that negative indices need."""
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+
+
+def set_row(array: Array, index: Array | int, value: Array, axis: int = 0) -> Array:
+    """`array.at[index].set(value)`, as a slice update and not a scatter."""
+    return lax.dynamic_update_index_in_dim(array, value, index, axis, allow_negative_indices=False)

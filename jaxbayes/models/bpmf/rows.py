@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import dot, native, row, set_row
+from jaxbayes.models.common.loops import dot, native
+from jaxbayes.target.trees import row, set_row
 
 _LANES = 64
 """Rows that a CPU solves side by side."""

@@ -15,6 +15,8 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxbayes.target.trees import row
+
 
 def on_cpu() -> bool:
     """Whether programs traced now are meant for a CPU."""
@@ -45,16 +47,6 @@ def native(loop: Callable[..., Any]) -> Callable[..., Any]:
         return lax.optimization_barrier(results)[0]
 
     return marked
-
-
-def row(array: Array, index: Array | int, axis: int = 0) -> Array:
-    """`array[index]`, without the arithmetic that negative indices need."""
-    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
-
-
-def set_row(array: Array, index: Array | int, value: Array, axis: int = 0) -> Array:
-    """`array.at[index].set(value)`, as a slice update and not a scatter."""
-    return lax.dynamic_update_index_in_dim(array, value, index, axis, allow_negative_indices=False)
 
 
 def window(array: Array, start: Array, size: int) -> Array:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxbayes.models.common.loops import native, on_cpu, row, set_row
+from jaxbayes.models.common.loops import native, on_cpu
+from jaxbayes.target.trees import row, set_row
 
 _FEW = 2**12
 _GOLDEN = np.uint32(0x9E3779B9)

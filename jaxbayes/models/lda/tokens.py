@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import native, row, set_row, window
+from jaxbayes.models.common.loops import native, window
 from jaxbayes.models.common.noise import Stream
+from jaxbayes.target.trees import row, set_row
 
 NOISE_TABLE = 2**16
 """Fresh exponentials each sweep. A token reads K of them from a random place."""
