@@ -174,12 +174,18 @@ def _plots() -> Any:
 def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:
     """Read a fit. A file names no class, so `like=init` restores the user's own containers."""
     _, stored = storage.read(path, "fit", _VERSION)
+    with storage.interpreting(path):
+        leaves, supports = named_leaves(stored["draws"]), list(map(decode, stored["supports"]))
+        stored["supports"] = jax.tree.unflatten(jax.tree.structure(stored["draws"]), supports)
+        stored["problems"] = [Problem(*problem) for problem in stored["problems"]]
+        fit = Fit(**stored)
+        arrays = jax.tree.leaves([fit.draws, fit.log_weights])
+        chains = storage.require_axes((array, "chains draws ...") for array in arrays)["chains"]
+        if fit.superchains is not None and (fit.superchains < 1 or chains % fit.superchains):
+            raise ValueError("its superchains do not divide its chains")
     if like is not None:
-        leaves = named_leaves(stored["draws"])
         if list(named_leaves(like)) != list(leaves):
             raise ValueError(f"like has {list(named_leaves(like))}, but {path} has {list(leaves)}.")
-        stored["draws"] = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
-    supports = [decode(support) for support in stored["supports"]]
-    stored["supports"] = jax.tree.unflatten(jax.tree.structure(stored["draws"]), supports)
-    stored["problems"] = [Problem(*problem) for problem in stored["problems"]]
-    return Fit(**stored)
+        fit.draws = jax.tree.unflatten(jax.tree.structure(like), leaves.values())
+        fit.supports = jax.tree.unflatten(jax.tree.structure(like), supports)
+    return fit

@@ -8,6 +8,7 @@ and nothing in a file is ever executed.
 import collections
 import dataclasses
 import json
+import math
 import os
 import tokenize
 import uuid
@@ -186,10 +187,22 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         return tuple(items)
     if "objects" in node:
         return np.fromiter(_decode(node["objects"], archive), object).reshape(node["shape"])
-    with archive.open(f"{node.get('array', node.get('scalar'))}.npy") as member:
-        array = np.lib.format.read_array(member, allow_pickle=False)
-        if member.read(1):  # Reading to the end is what verifies the checksum.
-            raise ValueError("an array is longer than its header says")
+    array = _read_array(archive, f"{node.get('array', node.get('scalar'))}.npy")
     if "dtype" in node:
         return array.view(jax.numpy.dtype(node["dtype"]))
     return array[()] if "scalar" in node else array
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    npy = np.lib.format
+    with archive.open(name) as member:
+        short = npy.read_magic(member) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(
+            member
+        )
+        # NumPy allocates before it reads. And reading to the end is what verifies the checksum.
+        size = member.tell() + math.prod(shape) * dtype.itemsize
+        if size != archive.getinfo(name).file_size and not dtype.hasobject:
+            raise ValueError("an array's length is not what its header says")
+    with archive.open(name) as member:
+        return npy.read_array(member, allow_pickle=False)

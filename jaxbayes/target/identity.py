@@ -94,7 +94,8 @@ class _Snapshot:
 
     def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Hashable:
         if isinstance(value, _PLAIN):
-            return type(value), value
+            kind: Any = type(value)
+            return kind, value
         if isinstance(value, types.ModuleType):
             own = {} if _in_library(value.__name__) else vars(value)
             # A name is followed once along a path, since modules may import each other.

@@ -33,7 +33,7 @@ def places(node):
             yield from places(node[key])
 
 
-@pytest.mark.parametrize("kind", ["bpmf", "lda", "mmsb", "nn"])
+@pytest.mark.parametrize("kind", ["bpmf", "fit", "lda", "mmsb", "nn"])
 def test_an_edited_header_opens_or_is_refused_by_name(kind, tmp_path):
     content, generator, refusals = members(kind), np.random.default_rng(0), []
     for _ in range(25):
@@ -52,9 +52,10 @@ def test_an_edited_header_opens_or_is_refused_by_name(kind, tmp_path):
 def test_a_repacked_file_opens_unless_an_arrays_header_is_broken(tmp_path):
     content = members("lda")
     assert jb.load(pack(tmp_path / "packed", content, zipfile.ZIP_DEFLATED)).top_words(1)
-    content["0.npy"] = content["0.npy"].replace(b"{'d", b"{{d")
-    with pytest.raises(storage.DamagedFileError):
-        jb.load(pack(tmp_path / "broken", content))
+    for old, new, cause in [(b"{'d", b"{{d", "damaged"), (b"'shape': (", b"'shape':(9", "length")]:
+        broken = content | {"0.npy": content["0.npy"].replace(old, new)}
+        with pytest.raises(storage.DamagedFileError, match=cause):
+            jb.load(pack(tmp_path / "broken", broken))
 
 
 def test_ids_must_match_their_rows(tmp_path):
