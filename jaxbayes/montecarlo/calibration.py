@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxbayes.kernels import Kernel, protocol
 from jaxbayes.montecarlo import batches
-from jaxbayes.results.problems import SamplingWarning
+from jaxbayes.results.problems import SamplingWarning, printable
 from jaxbayes.run.native import set_up_program
 from jaxbayes.run.sampling import sample
 from jaxbayes.target import Model, Target
@@ -56,7 +56,7 @@ class Calibration:
             f"{len(self.z_scores)} statistics. Furthest off: "
             + ", ".join(f"{name} (z = {z:.1f})" for name, z in worst)
         )
-        return "\n".join([title, *(f"! {problem}" for problem in self.problems)])
+        return "\n".join(map(printable, [title, *(f"! {problem}" for problem in self.problems)]))
 
 
 def _p_value(z_scores: dict[str, float]) -> float:

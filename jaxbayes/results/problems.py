@@ -16,13 +16,18 @@ class SamplingWarning(UserWarning):
     """A result may be wrong. The same text is in its `problems`."""
 
 
+def printable(text: str) -> str:
+    """Text with a user's names in it, which cannot move a terminal's cursor."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class Problem(str):
     """A sentence about what went wrong and what to do. `kind` names it for programs."""
 
     kind: str
 
     def __new__(cls, kind: str, message: str) -> "Problem":
-        problem = super().__new__(cls, message)
+        problem = super().__new__(cls, printable(message))
         problem.kind = kind
         return problem
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxbayes.results import diagnostics
-from jaxbayes.results.problems import columns
+from jaxbayes.results.problems import columns, printable
 from jaxbayes.target.trees import element_names
 
 _SHOWN = 60  # rows printed before the middle of a table is left out
@@ -40,8 +40,7 @@ class Summary(Mapping[str, dict[str, float]]):
         rows = [["", *self._table]]
         for name in names if len(names) <= _SHOWN else names[: _SHOWN - 10] + names[-10:]:
             row = self[name]
-            text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
-            rows.append([text, *(_format(column, row) for column in row)])
+            rows.append([printable(name), *(_format(column, row) for column in row)])
         if len(names) > _SHOWN:
             rows.insert(-10, [f"({len(names) - _SHOWN} more)", *[""] * len(self._table)])
         return rows

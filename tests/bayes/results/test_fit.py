@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from jaxbayes.results import storage
+from jaxbayes.montecarlo.calibration import Calibration
+from jaxbayes.results import problems, storage
 from jaxbayes.results.extras import require
 from jaxbayes.results.problems import Problem
 
@@ -154,3 +155,16 @@ def test_a_full_disk_leaves_the_earlier_file(fit, tmp_path, monkeypatch):
 def test_a_missing_extra_names_its_install_command():
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[plot\]"'):
         require("not_installed_anywhere.pyplot", extra="plot")
+
+
+def test_a_name_in_a_problem_cannot_steer_the_terminal():
+    name = "<b>\x1b[2J"
+    fit = jb.Fit({name: np.zeros((2, 8))})
+    fit.problems = list(
+        problems.draw_problems(
+            {name: np.full((2, 8), np.inf)}, fit._convergence, sampled=True, nested=False
+        )
+    )
+    assert "<b>\\x1b[2J" in fit.problems[0]
+    assert "\x1b" not in repr(fit) + repr(Calibration(False, 0.0, {name: 9.0}, [name]))
+    assert "<b>" not in fit._repr_html_()
