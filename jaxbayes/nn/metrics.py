@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxbayes.nn.inputs import numbers, read_labels, require_finite
 from jaxbayes.results.extras import require
+from jaxbayes.results.problems import printable
 from jaxbayes.target.inputs import whole_number
 
 __all__ = ["brier", "coverage", "ece", "nll", "plot_reliability"]
@@ -78,7 +79,8 @@ def draw_reliability(
     if not ax.lines:
         ax.axline((1, 1), slope=1, color="0.6", linestyle="--", linewidth=1)
     # The space keeps a label that starts with an underscore in the legend.
-    ax.errorbar(stated, observed, error, marker="o", capsize=2, label=f" {label}" if label else "")
+    shown = f" {printable(str(label))}" if label else ""
+    ax.errorbar(stated, observed, error, marker="o", capsize=2, label=shown)
     ax.set(xlabel=axes[0], ylabel=axes[1], ylim=(-0.02, 1.02))
     for text in ax.legend().get_texts() if label else ():
         text.set_parse_math(False)
