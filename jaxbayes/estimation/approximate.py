@@ -16,6 +16,7 @@ from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import host_generator
 from jaxbayes.target.trees import Array, PyTree
 
 _LARGEST_DENSE = 5000
@@ -33,7 +34,7 @@ def _require_dense_size(size: int) -> None:
 
 def fit_at_mode(key: Array, density: FlatDensity, start: Array, data: PyTree, draws: int) -> Fit:
     """The Laplace approximation of a flat density, without warning of its problems."""
-    generator = batches.host_generator(key)
+    generator = host_generator(key)
     _require_dense_size(start.size)
     search = Search(density, default_tolerance(start.dtype), method="laplace")
     estimate, optimum = find_mode(search, start, data)
@@ -176,7 +177,7 @@ def variational(
     """
     if family not in ("full_rank", "mean_field"):
         raise ValueError(f'family must be "full_rank" or "mean_field", but it is {family!r}.')
-    generator, draws = batches.host_generator(key), whole_number("draws", draws, 100)
+    generator, draws = host_generator(key), whole_number("draws", draws, 100)
     stages = -(-whole_number("max_steps", max_steps) // _STAGE)
     density, start, data = flatten_problem(
         model, init, data, supports, jacobian=True, caller="variational"

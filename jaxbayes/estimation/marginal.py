@@ -21,6 +21,7 @@ from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Layout, Model, prepare_data
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import float_dtype
+from jaxbayes.target.keys import host_generator
 from jaxbayes.target.supports import real
 from jaxbayes.target.trees import Array, PyTree
 
@@ -78,7 +79,7 @@ def _temper_from_fit(
     key: Array, density: FlatDensity, points: np.ndarray, log_weights: np.ndarray, data: PyTree
 ) -> Fit:
     """SMC from a Student's t around the draws, whose heavy tails cover what they missed."""
-    generator, size = batches.host_generator(key).spawn(1)[0], density.layout.size
+    generator, size = host_generator(key).spawn(1)[0], density.layout.size
     gaussian = match_gaussian(points.reshape(-1, size), weights.normalise(log_weights))
     noise = generator.standard_normal((_PARTICLES, size))
     noise /= np.sqrt(generator.chisquare(_DEGREES, (_PARTICLES, 1)) / _DEGREES)
@@ -141,7 +142,7 @@ def evidence(
         raise TypeError(f"evidence needs a Fit, as sample returns, not {type(fit).__name__}.")
     if fit.method.endswith("resampled"):
         raise ValueError("Repeated draws would bias the evidence. Pass the fit before resample.")
-    generator, data = batches.host_generator(key), jax.device_put(prepare_data(data))
+    generator, data = host_generator(key), jax.device_put(prepare_data(data))
     draws, log_weights, shape = sources.draws_of(fit)
     first = batches.take(draws, 0)
     sources.check_belongs(model, first, data)

@@ -8,11 +8,11 @@ from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.minibatch import split_into_minibatches
 from jaxbayes.estimation.problem import flatten_problem, no_prior, require_model
 from jaxbayes.estimation.search import LARGEST_HESSIAN, Search, default_tolerance, find_mode
-from jaxbayes.montecarlo.batches import typed_key
 from jaxbayes.results.problems import warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import typed_key
 from jaxbayes.target.trees import Array, PyTree
 
 

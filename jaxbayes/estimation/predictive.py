@@ -19,6 +19,7 @@ from jaxbayes.run.memory import memory_limit
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import host_generator, typed_key
 from jaxbayes.target.trees import Array, PyTree
 
 
@@ -174,13 +175,13 @@ def simulate(
     (1, 5, 3)
     """
     program, arrays = bind(simulator, args)
-    key, draw_prior = batches.typed_key(key), source if callable(source) else None
+    key, draw_prior = typed_key(key), source if callable(source) else None
     if draws is None and not isinstance(source, Fit):
         draws = 1000
     shape: tuple[int, ...]
     if callable(source):
         values, shape = None, (1, whole_number("draws", draws))
     else:
-        values, shape = _equally_weighted(source, draws, batches.host_generator(key))
+        values, shape = _equally_weighted(source, draws, host_generator(key))
     items = np.arange(math.prod(shape), dtype=np.uint32), values
     return _over_draws(batches.compiled(_simulate, program, draw_prior), items, shape, key, arrays)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.target.trees import Array
+from jaxbayes.target.trees import Array, row
 
 RANK_BLOCK = 8
 """Directions are applied this many at a time, so that unused ones cost nothing."""
@@ -48,7 +48,7 @@ class LowRank(NamedTuple):
 @jax.custom_vjp
 def _stretched(matrix: LowRank, vector: Array) -> Array:
     def add(block: Array, result: Array) -> Array:
-        directions, stretch = (lax.dynamic_index_in_dim(x, block, 0, False) for x in matrix[:2])
+        directions, stretch = (row(x, block) for x in matrix[:2])
         return result + _dot((stretch - 1) * _dot(directions, vector), directions)
 
     return lax.fori_loop(jnp.zeros_like(matrix.blocks), matrix.blocks, add, vector)

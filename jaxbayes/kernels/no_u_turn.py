@@ -46,8 +46,9 @@ class NUTS(ContinuousKernel):
             jax.random.normal(momentum_key, state.point.shape, state.point.dtype),
             jax.random.bits(seed_key, (2,), jnp.uint32),
         )
-        start = trajectory.Draw.of(state.point, state.gradient, state.logdensity, state.logdensity)
-        tree = trajectory.begin(start, noise, state.tuning)
+        start = trajectory.Draw(state.point, state.gradient, state.logdensity, state.logdensity)
+        starts = trajectory.no_starts(state.point, state.tuning)
+        tree = trajectory.begin(start, noise, state.tuning, starts)
         tree = trajectory.run(tree, state.tuning, jax.value_and_grad(density))
         draw = tree.chosen
         position, log_jacobian = layout.unflatten(draw.point)

@@ -4,10 +4,15 @@ The sampler is multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017) in wh
 `run` nests the pieces in loops, which is cheapest for one chain. `tick` strings them together
 around exactly one gradient, so that under `vmap` no chain waits for another's longer tree. Given
 the same `Noise`, both make the same draw.
+
+The layout suits XLA's CPU code. Vectors are never stacked, since a fused concatenation branches at
+every element. Coin flips are made a step early and carried, since XLA would otherwise copy their
+arithmetic into every loop that selects by them.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +20,15 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.kernels.continuous import Tuning
-from jaxbayes.target.trees import Array, namespace
+from jaxbayes.target.trees import Array, row, select, set_row
 
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
-T = TypeVar("T")
 
 DIVERGENCE = 1000.0
 """The energy error that counts as a divergence."""
 JITTER = 0.2
 """Each draw scales the step size by up to this share. That breaks resonance with a well
 whitened posterior, and frees a chain from a stiff region sooner."""
-_REVERSE = np.array([[1], [-1], [1], [1]])
 
 
 class Noise(NamedTuple):
@@ -37,39 +40,39 @@ class Noise(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """A point that the chain may move to. One vector is one select, which compiles faster."""
+    """A point that the chain may move to."""
 
-    packed: Array
+    point: Array
+    gradient: Array
+    logdensity: Array
+    energy: Array
 
-    @classmethod
-    def of(cls, point: Array, gradient: Array, logdensity: Array, energy: Array) -> "Draw":
-        parts = [point, gradient, logdensity[..., None], energy[..., None]]
-        return cls(namespace(*parts).concatenate(parts, -1))
 
-    @property
-    def point(self) -> Array:
-        return self.packed[..., : self.packed.shape[-1] // 2 - 1]
+class End(NamedTuple):
+    """One end of the trajectory."""
 
-    @property
-    def gradient(self) -> Array:
-        return self.packed[..., self.packed.shape[-1] // 2 - 1 : -2]
+    point: Array
+    slope: Array
+    """The whitened gradient."""
+    momentum: Array
+    """Pointing outwards."""
+    travel: Array
+    """The sum of the momenta from the start to here, of which the start's counts half."""
 
-    @property
-    def logdensity(self) -> Array:
-        return self.packed[..., -2]
 
-    @property
-    def energy(self) -> Array:
-        return self.packed[..., -1]
+class Starts(NamedTuple):
+    """A row for the first leaf of every unfinished subtree; row 0 is the whole trajectory's."""
+
+    momentum: Array
+    momentum_before: Array
+    travel_before: Array
 
 
 class Tree(NamedTuple):
     """The trajectory so far, and the subtree that is being added at its front."""
 
-    front: Array
-    """(4, d): the whitened distance from the start in steps ("travel"), the momentum pointing
-    outwards, the point, and the whitened gradient."""
-    back: Array
+    front: End
+    back: End
     chosen: Draw
     candidate: Draw
     """The subtree's choice."""
@@ -78,9 +81,7 @@ class Tree(NamedTuple):
     size: Array
     """Leapfrog steps before this subtree, which takes size + 1 more."""
     added: Array
-    starts: Array
-    """(max depth + 1, 4, d): travel and momentum at the first leaf of every unfinished subtree,
-    and at the leaf before it. The whole trajectory counts as the outermost of these."""
+    starts: Starts
     acceptance: Array
     """Summed over leaves."""
     turned: Array
@@ -91,128 +92,152 @@ class Tree(NamedTuple):
     start_energy: Array
     step_size: Array
     seed: Array
+    coin: Array
+    """A uniform for the next choice: of a direction, of a leaf, or of the subtree."""
 
 
-def select(condition: Array, yes: T, no: T) -> T:
-    """`yes` or `no`, leaf by leaf."""
-    return jax.tree.map(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)
-
-
-def _uniform(seed: Array, counter: Array | int, dtype: np.dtype) -> Array:
+@jax.jit
+def _uniform(seed: Array, counter: Array) -> Array:
     """A counter-based uniform: a few integer operations, where Threefry would triple a tick."""
-    x = seed[0] + lax.convert_element_type(counter, np.uint32) * np.uint32(0x9E3779B9)
-    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-        x = (x ^ (x >> np.uint32(shift))) * np.uint32(multiplier)
-        x = x + seed[1] if shift == 16 else x ^ (x >> np.uint32(15))
-    return (x >> np.uint32(8)).astype(dtype) * 2.0**-24
+    word = np.uint32
+    x = lax.mul(lax.convert_element_type(counter, word), word(0x9E3779B9))
+    for index, shift, multiplier in ((0, 16, 0x21F0AAAD), (1, 15, 0x735A2D97)):
+        x = lax.add(x, lax.index_in_dim(seed, index, keepdims=False))
+        x = lax.mul(lax.bitwise_xor(x, lax.shift_right_logical(x, word(shift))), word(multiplier))
+    x = lax.bitwise_xor(x, lax.shift_right_logical(x, word(15)))
+    top = lax.convert_element_type(lax.shift_right_logical(x, word(8)), np.float32)
+    return lax.mul(top, np.float32(2**-24))
 
 
-def begin(draw: Draw, noise: Noise, tuning: Tuning) -> Tree:
+def no_starts(point: Array, tuning: Tuning) -> Starts:
+    """Room for `Starts`. No row is read before it is written, so one serves many trajectories."""
+    rows = lax.full(((tuning.policy.max_depth or 0) + 1, len(point)), 0, point.dtype)
+    return Starts(rows, rows, rows)
+
+
+def begin(draw: Draw, noise: Noise, tuning: Tuning, starts: Starts) -> Tree:
     """A trajectory of one point."""
-    point, momentum, dtype = draw.point, noise.momentum, draw.point.dtype
-    zero, none = np.zeros((), dtype), np.zeros((), np.int32)
-    gradient, logdensity = draw.gradient, draw.logdensity
-    energy = 0.5 * (momentum * momentum).sum() - logdensity
-    draw = Draw.of(point, gradient, logdensity, energy)
-    front = jnp.stack([jnp.zeros_like(point), momentum, point, tuning.metric.whiten(gradient)])
-    jitter = 1 + JITTER * (2 * _uniform(noise.seed, 0, dtype) - 1)
+    momentum, zero, none = noise.momentum, np.zeros((), draw.point.dtype), np.zeros((), np.int32)
+    draw = draw._replace(energy=_kinetic(momentum) - draw.logdensity)
+    front = End(draw.point, tuning.metric.whiten(draw.gradient), momentum, 0.5 * momentum)
+    jitter = 1 - JITTER + 2 * JITTER * _uniform(noise.seed, none)
     return Tree(
         front=front,
-        back=front * _REVERSE.astype(dtype),
+        back=front._replace(momentum=lax.neg(momentum), travel=lax.neg(front.travel)),
         chosen=draw,
         candidate=draw,
         log_weight=zero,
         subtree_log_weight=zero,
         size=none,
         added=none,
-        starts=jnp.zeros(((tuning.policy.max_depth or 0) + 1, 4, len(point)), dtype),
+        starts=starts,
         acceptance=zero,
         turned=np.False_,
         failed=np.False_,
         diverging=np.False_,
-        start_energy=energy,
+        start_energy=draw.energy,
         step_size=tuning.step_size * jitter,
         seed=noise.seed,
+        coin=np.float32(0.5),  # Forwards, since the momentum's sign is random already.
     )
+
+
+def _kinetic(momentum: Array) -> Array:
+    return 0.5 * lax.reduce_sum(lax.mul(momentum, momentum), [0])
 
 
 def turn(tree: Tree) -> Tree:
     """Start a subtree, at an end picked by a fair coin."""
-    flip = _uniform(tree.seed, 3 * tree.size + 1, tree.log_weight.dtype) < 0.5
-    front, back = select(flip, (tree.back, tree.front), (tree.front, tree.back))
-    empty = np.asarray(-np.inf, tree.log_weight.dtype)
-    starts = lax.dynamic_update_slice(
-        tree.starts, (back * _REVERSE.astype(back.dtype))[None], (0, 0, 0)
+    front, back = select(tree.coin < 0.5, (tree.back, tree.front), (tree.front, tree.back))
+    starts = tree.starts._replace(
+        momentum=set_row(tree.starts.momentum, 0, lax.neg(back.momentum)),
+        travel_before=set_row(tree.starts.travel_before, 0, back.travel),
     )
+    empty = np.asarray(-np.inf, tree.log_weight.dtype)
+    # The first leaf is always taken, whatever the coin.
     return tree._replace(front=front, back=back, subtree_log_weight=empty, starts=starts)
 
 
-def _turned(left: Array, right: Array, last: Array) -> Array:
-    """Whether a subtree doubles back, given its halves' rows of `starts` and its last leaf's.
+def _turned(left: Starts, right: Starts, last: End) -> Array:
+    """Whether a subtree doubles back, given the starts of its halves and its last leaf.
 
     As in Stan, each half with the nearest leaf of the other is tested too. Without that, a subtree
     about one period long is missed, which is common once a posterior is well whitened.
     """
-    begins = jnp.stack([left[:2], left[:2], right[2:]])
-    ends = jnp.stack([last[:2], right[:2], last[:2]])
-    # Travel plus half of each end's momentum is the sum of the momenta from end to end.
-    total = ends[:, 0] - begins[:, 0] + 0.5 * (begins[:, 1] + ends[:, 1])
-    return lax.min((total * begins[:, 1]).sum(-1), (total * ends[:, 1]).sum(-1)).min() < 0
+    spans = [
+        (left.travel_before, last.travel, left.momentum, last.momentum),
+        (left.travel_before, right.travel_before + right.momentum, left.momentum, right.momentum),
+        (
+            right.travel_before - right.momentum_before,
+            last.travel,
+            right.momentum_before,
+            last.momentum,
+        ),
+    ]
+    terms = []
+    for before, after, *momenta in spans:
+        total = lax.sub(after, before)
+        terms += [lax.mul(total, momentum) for momentum in momenta]
+    zeros = [np.zeros((), last.travel.dtype)] * len(terms)
+    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [0])  # in one pass
+    return functools.reduce(lax.min, sums) < 0
 
 
 def leapfrog(
     tree: Tree, tuning: Tuning, value_and_gradient: ValueAndGradient, *, batched: bool = False
 ) -> Tree:
     """Add one leaf to the subtree: the only place where the gradient is taken."""
-    half = 0.5 * tree.step_size
-    travel, momentum, point, slope = tree.front
-    momentum = momentum + half * slope
-    travel = travel + momentum
-    point = point + tree.step_size * tuning.metric.spread(momentum)
+    half, before = 0.5 * tree.step_size, tree.front
+    momentum = before.momentum + half * before.slope
+    point = before.point + tree.step_size * tuning.metric.spread(momentum)
     logdensity, gradient = value_and_gradient(point)
     slope = tuning.metric.whiten(gradient)
     momentum = momentum + half * slope
-    energy = 0.5 * (momentum * momentum).sum() - logdensity
+    front = End(point, slope, momentum, before.travel + momentum)
+    energy = _kinetic(momentum) - logdensity
 
     # A NaN or infinite density, or a NaN gradient, gets no weight and ends the trajectory.
     log_weight = tree.start_energy - energy
     log_weight = lax.select(log_weight < np.inf, log_weight, np.asarray(-np.inf, energy.dtype))
     total = _log_add(tree.subtree_log_weight, log_weight)
-    uniform = _uniform(tree.seed, 3 * (tree.size + tree.added) + 2, energy.dtype)
-    take = uniform < lax.exp(log_weight - total)
+    take = _below(tree.coin, log_weight - total)
 
     # Leaf i closes one balanced subtree for each trailing 1 bit of i. Storing each leaf at the
     # slot that its number of 1 bits names leaves those subtrees' first leaves just below it.
-    leaf = tree.size + 1 + tree.added
-    slot, lowest = lax.population_count(leaf), lax.population_count(leaf & (leaf + 1))
-    front = jnp.stack([travel, momentum, point, slope])
-    last = lax.concatenate([front[:2], tree.front[:2]], 0)
-    starts = lax.dynamic_update_index_in_dim(
-        tree.starts, last, slot, 0, allow_negative_indices=False
-    )
+    added = tree.added + 1
+    leaf = tree.size + added
+    slot, lowest = lax.population_count(leaf), lax.population_count(lax.bitwise_and(leaf, leaf + 1))
+    start = Starts(momentum, before.momentum, before.travel)
+    starts = jax.tree.map(lambda rows, new: set_row(rows, slot, new), tree.starts, start)
     if batched:  # Checking every slot costs less than a loop that all chains must share.
-        slots = np.arange(len(starts) - 1, dtype=np.int32)
-        turns = jax.vmap(_turned, (0, 0, None))(starts[:-1], starts[1:], last)
+        slots = np.arange(len(starts.momentum) - 1, dtype=np.int32)
+        lefts, rights = (Starts(*(rows[part] for rows in starts)) for part in np.s_[:-1, 1:])
+        turns = jax.vmap(_turned, (0, 0, None))(lefts, rights, front)
         innermost = jnp.where(turns & (slots >= lowest) & (slots < slot), slots, -1).max()
     else:
 
         def check(index: Array, innermost: Array) -> Array:
-            left, right = lax.dynamic_slice_in_dim(starts, index, 2, allow_negative_indices=False)
-            return lax.select(_turned(left, right, last), index, innermost)
+            left, right = (Starts(*(row(rows, at) for rows in starts)) for at in (index, index + 1))
+            return lax.select(_turned(left, right, front), index, innermost)
 
         innermost = lax.fori_loop(lowest, slot, check, np.int32(-1))
     diverging = log_weight < -DIVERGENCE
     return tree._replace(
         front=front,
-        candidate=select(take, Draw.of(point, gradient, logdensity, energy), tree.candidate),
+        candidate=select(take, Draw(point, gradient, logdensity, energy), tree.candidate),
         subtree_log_weight=total,
-        added=tree.added + 1,
+        added=added,
         starts=starts,
         acceptance=tree.acceptance + lax.exp(lax.min(log_weight, np.zeros((), energy.dtype))),
-        turned=innermost == 0,
-        failed=(innermost > 0) | diverging,
+        turned=lax.eq(innermost, np.int32(0)),
+        failed=lax.bitwise_or(lax.gt(innermost, np.int32(0)), diverging),
         diverging=diverging,
+        coin=_uniform(tree.seed, leaf),
     )
+
+
+def _below(coin: Array, log_chance: Array) -> Array:
+    return lax.lt(lax.convert_element_type(coin, log_chance.dtype), lax.exp(log_chance))
 
 
 def _log_add(a: Array, b: Array) -> Array:
@@ -227,13 +252,16 @@ def subtree_done(tree: Tree) -> Array:
 
 def merge(tree: Tree) -> Tree:
     """Join a finished subtree, favouring its candidate, or discard one that failed."""
-    uniform = _uniform(tree.seed, 3 * tree.size + 3, tree.log_weight.dtype)
-    take = uniform < lax.exp(tree.subtree_log_weight - tree.log_weight)
+    take, size = (
+        _below(tree.coin, tree.subtree_log_weight - tree.log_weight),
+        tree.size + tree.added,
+    )
     return tree._replace(
         chosen=select(take & ~tree.failed, tree.candidate, tree.chosen),
         log_weight=_log_add(tree.log_weight, tree.subtree_log_weight),
-        size=tree.size + tree.added,
+        size=size,
         added=np.zeros((), np.int32),
+        coin=_uniform(tree.seed, lax.neg(size)),
     )
 
 

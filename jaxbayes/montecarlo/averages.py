@@ -13,6 +13,7 @@ from jaxbayes.montecarlo.weights import normalise
 from jaxbayes.results.fit import Fit
 from jaxbayes.target import prepare_data
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import typed_key
 from jaxbayes.target.trees import Array, PyTree
 
 _INDEPENDENT = ("importance", "rejection", "laplace", "variational")
@@ -155,7 +156,7 @@ def monte_carlo(
     if whole_number("draws", draws, 2) > 2**32:
         raise ValueError(f"draws is {draws}, and one key gives at most 2**32. Use several keys.")
     program = batches.compiled(_at_random, function, draw)
-    args = (batches.typed_key(key),)
+    args = (typed_key(key),)
     return _average(program, lambda index: index.astype(np.uint32), args, draws, None, None)
 
 

@@ -118,20 +118,3 @@ def map_draws(program: Any, items: PyTree, *args: Any, size: int | None = None) 
         for result, values in zip(jax.tree.leaves(results), jax.tree.leaves(batch), strict=True):
             result[index[0] : index[0] + real] = np.asarray(values)[:real]
     return results
-
-
-def typed_key(key: Array) -> Array:
-    """A key of either of JAX's kinds as a typed one, or an error that shows how to make one."""
-    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
-        return jax.random.wrap_key_data(key)
-    typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if typed and key.shape == ():
-        return key
-    raise TypeError(
-        f"key must be one random key, such as jax.random.key(0), but it is {key!r:.60}."
-    )
-
-
-def host_generator(key: Array) -> np.random.Generator:
-    """NumPy's generator, seeded by `key`. Unlike JAX's, it needs no compiling."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(typed_key(key))).tolist())

@@ -23,6 +23,7 @@ from jaxbayes.run.sampling import sample
 from jaxbayes.target import Model, Target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import host_generator, typed_key
 from jaxbayes.target.trees import Array, PyTree, element_names, named_leaves
 
 _MOST_PAIRED = 12  # parameters whose products are tested
@@ -163,7 +164,7 @@ def check_kernel(
     def run(key: Array) -> Any:
         return jax.vmap(run_chain)(jax.random.split(key, chains))
 
-    key = batches.typed_key(key)
+    key = typed_key(key)
     ends, densities = jax.device_get(set_up_program(run, key)(key))
     if not np.isfinite(densities[:, 0, 0]).mean() > 0.99:
         raise ValueError(
@@ -227,7 +228,7 @@ def check_model(
     of `check_kernel`, and `draws` is the length of each of two chains. They should be worth about
     a hundred independent draws together, so give a slow kernel more.
     """
-    simulations, key = whole_number("simulations", simulations, 20), batches.typed_key(key)
+    simulations, key = whole_number("simulations", simulations, 20), typed_key(key)
     _check_false_alarm(false_alarm)
 
     def make(key: Array) -> Any:
@@ -237,7 +238,7 @@ def check_model(
 
     cases = jax.device_get(jax.jit(lambda k: jax.vmap(make)(jax.random.split(k, simulations)))(key))
     density = jax.jit(jax.vmap(lambda p, data: _target(model, supports, data)(p), (0, None)))
-    generator, ranks, troubled = batches.host_generator(key), [], 0
+    generator, ranks, troubled = host_generator(key), [], 0
     for number in range(simulations):
         truth, data, init, run_key = batches.take(cases, number)
         # A start at the truth would flatter a sampler that is stuck, so it is the last resort.

@@ -16,6 +16,7 @@ from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_model, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import host_generator, typed_key
 from jaxbayes.target.supports import mirror
 from jaxbayes.target.trees import Array, PyTree
 
@@ -51,7 +52,7 @@ class _Proposals:
         data: PyTree,
         supports: PyTree,
     ) -> None:
-        self.args = batches.typed_key(key), jax.device_put(prepare_data(data))
+        self.args = typed_key(key), jax.device_put(prepare_data(data))
         position = jax.eval_shape(propose, self.args[0])
         if isinstance(logdensity, Model):
             check_model(logdensity, position, self.args[1])
@@ -154,7 +155,7 @@ def rejection(
     if not math.isfinite(log_bound := float(log_bound)):
         raise ValueError(f"log_bound must be finite, but it is {log_bound}.")
     proposals = _Proposals(key, logdensity, propose, log_proposal, data, supports)
-    generator, size = batches.host_generator(key), min(proposals.batch, 2**15)
+    generator, size = host_generator(key), min(proposals.batch, 2**15)
     kept, accepted, proposed, exceeded, highest = [], 0, 0, 0, -math.inf
     while accepted < draws:
         # The most hopeful rate that the counts allow.
@@ -209,7 +210,7 @@ def resample(key: Array, fit: Fit, *, draws: int | None = None) -> Fit:
     if getattr(fit, "log_weights", None) is None or fit.log_weights is None:
         raise ValueError("resample needs a weighted fit, such as one by importance or smc.")
     count = round(weights.effective_size(fit.log_weights)) if draws is None else draws
-    generator = batches.host_generator(key)
+    generator = host_generator(key)
     chosen = weights.systematic(generator, fit.log_weights, whole_number("draws", count))
     positions, stats = batches.take(batches.pooled((fit.draws, fit.stats)), chosen[None])
     return replace(

@@ -22,6 +22,7 @@ from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_model, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import host_generator, typed_key
 from jaxbayes.target.supports import mirror
 from jaxbayes.target.trees import Array, PyTree
 
@@ -100,7 +101,7 @@ def temper(
     ess_fraction: float = 0.7,
 ) -> Fit:
     """Carry draws from the path's start to its end. Problems are listed, not warned of."""
-    generator, count = batches.host_generator(key), batches.count_of(positions)
+    generator, count = host_generator(key), batches.count_of(positions)
     ends, dtype = batches.compiled(Path.ends, path), jax.dtypes.canonicalize_dtype(float)
     batch = batches.batch_size(ends, batches.take(positions, 0), data)
     population = Population(kernel, path, batch, generator)
@@ -216,7 +217,7 @@ def from_proposal(
             )
         log_proposal = model.log_prior
     index = np.arange(count, dtype=np.uint32)
-    positions = batches.map_draws(batches.compiled(_draw, propose), index, batches.typed_key(key))
+    positions = batches.map_draws(batches.compiled(_draw, propose), index, typed_key(key))
     first = batches.take(positions, 0)
     if isinstance(model, Model):
         check_model(model, first, data)

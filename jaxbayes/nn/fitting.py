@@ -23,7 +23,7 @@ from jaxbayes.nn.priors import LogPrior, Prior
 from jaxbayes.nn.task import Task, prepare, working
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.results.storage import PathLike
-from jaxbayes.run.settings import key_words
+from jaxbayes.target.keys import key_words
 
 _METHODS = {m.__name__.lower(): m for m in (MCLMC, NUTS, SGHMC, SGLD, VI, Laplace, Ensemble, MAP)}
 

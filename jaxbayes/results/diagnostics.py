@@ -104,15 +104,16 @@ def _normal_scores(values: np.ndarray) -> np.ndarray:
     flat = values.reshape(len(values), -1)
     count = flat.shape[1]
     order = (np.argsort(flat) + count * np.arange(len(flat))[:, None]).ravel()
-    ordered = flat.ravel()[order]
+    ordered, table = flat.ravel().take(order), _score_table(count)
+    by_rank = np.tile(table[::2], len(flat))
     # Tied values share the mean of the first and the last place in their run.
-    begins = np.ones(len(order), bool)
-    begins[1:] = ordered[1:] != ordered[:-1]
-    begins[::count] = True
-    first = np.flatnonzero(begins)
-    lengths = np.diff(first, append=len(order))
+    same = np.zeros(len(order) + 1, bool)
+    np.equal(ordered[1:], ordered[:-1], out=same[1:-1])
+    same[::count] = False
+    first, last = np.flatnonzero(same[1:] != same[:-1]).reshape(-1, 2).T
+    by_rank[same[1:] | same[:-1]] = np.repeat(table[first % count + last % count], last - first + 1)
     scores = np.empty(len(order), np.float32)
-    scores[order] = np.repeat(_score_table(count)[2 * (first % count) + lengths - 1], lengths)
+    scores[order] = by_rank
     return scores.reshape(values.shape)
 
 
@@ -132,27 +133,47 @@ def _nested_rhat(halves: np.ndarray, superchains: int) -> np.ndarray:
     return np.where(np.ptp(halves, (1, 2)) > 0, nested, np.nan)
 
 
-def _ess(values: np.ndarray) -> np.ndarray:
-    """Geyer's initial monotone sequence estimator, over all chains."""
+def _autocovariance(centred: np.ndarray, lags: int) -> np.ndarray:
+    """Averaged over chains, at the first `lags` lags. A few cost less without a transform."""
+    count, chains, length = centred.shape
+    if lags < length:
+        gaps = np.zeros((count, chains, lags), centred.dtype)  # so that no lag spans two chains
+        flat = np.concatenate([centred, gaps], -1).reshape(count, -1)
+        sums = [np.vecdot(flat[:, lag : lag - lags], flat[:, :-lags]) for lag in range(lags)]
+        return np.stack(sums, 1).astype(float) / (chains * length)
+    padded = 1 << (2 * length - 1).bit_length()
+    spectrum = np.fft.rfft(centred, padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(1)
+    return np.fft.irfft(power.astype(float), padded)[:, :length] / length
+
+
+def _ess(values: np.ndarray, lags: int = 17) -> np.ndarray:
+    """Geyer's initial monotone sequence estimator, over all chains.
+
+    The sequence mostly ends within `lags` lags. Where it does not, all are computed.
+    """
     count, chains, length = values.shape
     if length < 2 or not count:
         return np.full(count, np.nan)
+    # One long float32 sum would lose digits.
+    lags = min(lags, length) if chains * length <= _BLOCK else length
     with np.errstate(all="ignore"):
         means = values.mean(-1, keepdims=True)
-        padded = 1 << (2 * length - 1).bit_length()
-        spectrum = np.fft.rfft(values - means, padded)
-        power = (spectrum.real**2 + spectrum.imag**2).mean(1)
-        covariance = np.fft.irfft(power.astype(float), padded)[:, :length] / length
+        covariance = _autocovariance(values - means, lags)
         variance = covariance[:, :1] + means.var(1, ddof=1)
         correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / variance
         correlation[:, 0] = 1
-        pairs = max(1, (length - 1) // 2)
+        pairs = max(1, (lags - 1) // 2)
         even = correlation[:, 0 : 2 * pairs : 2]
         sums = even + correlation[:, 1 : 2 * pairs : 2]
         kept = np.logical_and.accumulate(sums > 0, 1)
+        unfinished = kept[:, -1] & (lags < length)
         kept[:, -1] = False
         total = np.where(kept, np.minimum.accumulate(sums, 1), 0).sum(1)
         # The first even lag left out lowers the variance of the estimate for antithetic chains.
         rest = np.maximum(even[np.arange(count), kept.sum(1)], 0)
         time = np.maximum(2 * total - 1 + rest, 1 / np.log10(chains * length))
-        return np.where(np.ptp(values, (1, 2)) > 0, chains * length / time, np.nan)
+        ess = np.where(np.ptp(values, (1, 2)) > 0, chains * length / time, np.nan)
+    if unfinished.any():
+        ess[unfinished] = _ess(values[unfinished], length)
+    return ess

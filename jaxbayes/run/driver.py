@@ -19,6 +19,7 @@ from jaxbayes.target import Target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.identity import ProgramCache
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import key_words
 from jaxbayes.target.trees import PyTree
 
 PROGRAMS = ProgramCache()
@@ -99,7 +100,7 @@ def run_kernel(
     checkpoint must match.
     """
     require_kernel(kernel, "run_kernel")
-    words, keep = settings.key_words(key), keep or _position
+    words, keep = key_words(key), keep or _position
     draws, thin = whole_number("draws", draws), whole_number("thin", thin)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     positions = to_host(positions)

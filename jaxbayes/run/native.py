@@ -25,12 +25,12 @@ _EMITTED = frozenset(
     convert_element_type copy cos cosh cumlogsumexp cummax cummin cumprod cumsum custom_jvp_call
     custom_vjp_call digamma div dot_general dynamic_slice dynamic_update_slice empty empty2 eq erf
     erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le le_to lgamma
-    log log1p logistic lt lt_to max min mul ne neg nextafter not or pad polynomial population_count
-    pow random_bits random_fold_in random_gamma random_seed random_split random_unwrap random_wrap
-    reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
-    scan scatter scatter-add select_n shard_map shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan
-    tanh tile transpose unstack while xor
+    log log1p logistic lt lt_to max min mul ne neg nextafter not one_minus_square or pad polynomial
+    population_count pow random_bits random_fold_in random_gamma random_seed random_split
+    random_unwrap random_wrap reduce reduce_and reduce_max reduce_min reduce_or reduce_prod
+    reduce_sum rem reshape rev round rsqrt scan scatter scatter-add select_n shard_map shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack
+    stop_gradient sub tan tanh tile transpose unstack while xor
     """.split()  # noqa: SIM905
 )
 _MOVES = frozenset({"broadcast_in_dim", "dynamic_slice", "dynamic_update_slice", "gather", "slice"})
@@ -71,17 +71,21 @@ def _product_size(equation: Any) -> int:
     return rows * columns * shared if min(rows, columns) > 1 else 0
 
 
-def available() -> bool:
-    """Not where JAX hoists constants, as 0.12 does: `as_one_function` could not witness them.
-
-    XLA then decides by itself which loops to emit whole.
-    """
-    return not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False)
+def _hoisted(jaxpr: Any) -> list[Any]:
+    """The constants that JAX passes to every function as further arguments, as 0.12 does."""
+    if not getattr(jax.config, "jax_use_simplified_jaxpr_constants", False):
+        return []
+    holders = [jaxpr]
+    for equation, _ in _equations(jaxpr):
+        holders += core.jaxprs_in_params(equation.params)
+    constants = {id(x): x for holder in holders for x in getattr(holder, "consts", ())}
+    limit = getattr(jax.config, "jax_embedded_constants_max_bytes", 0)
+    return [x for x in constants.values() if x.ndim and x.nbytes > limit]
 
 
 def survey(jaxpr: Any) -> Survey:
     """Look through a jaxpr and all that it calls."""
-    emitted, largest, longest_sum = available(), 0, 0
+    emitted, largest, longest_sum = True, 0, 0
     for equation, calls in _equations(jaxpr):
         name, variables = equation.primitive.name, [*equation.invars, *equation.outvars]
         emitted &= name in _EMITTED
@@ -100,8 +104,8 @@ def survey(jaxpr: Any) -> Survey:
     return Survey(emitted, largest, longest_sum)
 
 
-def as_one_function(function: Callable[..., Any]) -> Callable[..., tuple[Any, jax.Array]]:
-    """`function`, marked for XLA to emit whole. Only for programs that `survey` has passed.
+def as_one_function(function: Callable[..., Any], jaxpr: Any) -> Callable[..., tuple[Any, Any]]:
+    """`function`, marked for XLA to emit whole. Only where `survey` has passed its `jaxpr`.
 
     The emitter aborts the process if an argument turns out to be unused. So a witness, which reads
     one value of every argument, is returned beside the result. It must be an output of the program.
@@ -110,18 +114,29 @@ def as_one_function(function: Callable[..., Any]) -> Callable[..., tuple[Any, ja
     def marked(*args: Any) -> tuple[Any, jax.Array]:
         leaves, structure = jax.tree.flatten(args)
 
-        @jax.jit
-        def whole(filled: list[jax.Array]) -> tuple[Any, Any]:
-            firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in filled]
+        def native_function(filled: list[jax.Array]) -> tuple[Any, Any]:
+            firsts = [lax.slice(x, (0,) * x.ndim, (1,) * x.ndim) for x in filled + _hoisted(jaxpr)]
             witness = sum(lax.convert_element_type(lax.reshape(x, (1,)), "float32") for x in firsts)
             supply = iter(filled)
             every = [next(supply) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
             return function(*jax.tree.unflatten(structure, every)), witness
 
-        result = whole([leaf for leaf in leaves if leaf.size])
+        result = jax.jit(native_function)([leaf for leaf in leaves if leaf.size])
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return marked
+
+
+def all_witnessed(lowered: Any) -> bool:
+    """Whether the function that `as_one_function` marked was given no argument unknown to it."""
+    for function in lowered.compiler_ir().body.operations:
+        if getattr(getattr(function, "sym_name", None), "value", None) == "native_function":
+            witnesses = "stablehlo.slice", "stablehlo.reshape", "stablehlo.broadcast_in_dim"
+            return all(
+                any(use.owner.name in witnesses for use in argument.uses)
+                for argument in function.arguments
+            )
+    return False
 
 
 def options(found: Survey, *, native: bool = False, once: bool = False) -> dict[str, Any]:

@@ -22,18 +22,30 @@ from jaxbayes.run.native import Program
 from jaxbayes.run.placement import Placement, chain_of, to_host
 from jaxbayes.run.stepping import Records, buffer_bytes, join, take_metric
 from jaxbayes.target import Layout
-from jaxbayes.target.trees import Array, PyTree, row, set_row
-
-_SCALARS = 6  # a row holds the point, the gradient, and this many scalars
+from jaxbayes.target.trees import Array, PyTree, row, select, set_row
 
 
-def _packed(tree: Tree, tuning: Tuning) -> Array:
-    """One draw as one vector: a single buffer is a single write."""
-    draw, dtype = tree.chosen, tree.acceptance.dtype
-    ending = 2 * tree.diverging.astype(dtype) + (tree.turned | tree.failed).astype(dtype)
-    scalars = [tree.acceptance, tuning.step_size, tree.size, ending]
-    scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
-    return lax.concatenate([draw.packed, *scalars], 0)
+class _Rows(NamedTuple):
+    """What is written down of each draw."""
+
+    point: Array
+    gradient: Array
+    scalars: Array
+    """The log-density, the energy, the summed acceptance, the step size, the steps, the ending."""
+
+    @classmethod
+    def filled(cls, leading: tuple[int, ...], point: Array, full: Callable[..., Array]) -> "_Rows":
+        size = point.shape[-1]
+        return cls(*(full((*leading, width), 1, point.dtype) for width in (size, size, 6)))
+
+    def written(self, index: Array, tree: Tree, tuning: Tuning) -> "_Rows":
+        draw, dtype = tree.chosen, tree.acceptance.dtype
+        ending = lax.select(tree.turned | tree.failed, np.int32(1), np.int32(0))
+        ending = lax.select(tree.diverging, np.int32(2), ending)
+        scalars = [*draw[2:], tree.acceptance, tuning.step_size, tree.size, ending]
+        scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
+        new = (draw.point, draw.gradient, lax.concatenate(scalars, 0))
+        return _Rows(*(set_row(rows, index, value) for rows, value in zip(self, new, strict=True)))
 
 
 def _at(tree: PyTree, index: Array) -> PyTree:
@@ -65,43 +77,44 @@ class NutsProgram:
         )
         self._keep = keep and Keeper(keep)
         room = buffer_bytes(placement.chains)
-        self.capacity = int(np.clip(room // (4 * (3 * layout.size + _SCALARS)), 4, 512))
+        self.capacity = int(np.clip(room // (4 * (3 * layout.size + 6)), 4, 512))
         self._program: Any = None
 
-    def chunk(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
+    def chunk(self, shared: PyTree, own: PyTree) -> tuple[Array, _Rows]:
         """One chain's program: draws `first` to `last` of a block of noise."""
         (data, _, first, last), (draw, tuning, noise) = shared, own
 
-        def transition(index: Array, carry: tuple[Draw, Array, Array]) -> tuple[Draw, Array, Array]:
-            draw, step_size, buffer = carry
+        def transition(index: Array, carry: tuple) -> tuple:
+            draw, starts, step_size, rows = carry
             now = tuning._replace(step_size=step_size)
-            tree = trajectory.begin(draw, _at(noise, index), now)
+            tree = trajectory.begin(draw, _at(noise, index), now, starts)
             tree = trajectory.run(tree, now, lambda point: self._value_and_gradient(data, point))
             step_size = now.after(tree.acceptance / tree.size).step_size
-            return tree.chosen, step_size, set_row(buffer, index, _packed(tree, now))
+            return tree.chosen, tree.starts, step_size, rows.written(index, tree, now)
 
-        buffer = jnp.zeros((self.capacity, 2 * self._layout.size + _SCALARS), draw.packed.dtype)
-        return lax.fori_loop(first, last, transition, (draw, tuning.step_size, buffer))[1:]
+        starts = trajectory.no_starts(draw.point, tuning)
+        rows = _Rows.filled((self.capacity,), draw.point, lax.full)
+        return lax.fori_loop(first, last, transition, (draw, starts, tuning.step_size, rows))[2:]
 
-    def ticks(self, shared: PyTree, own: PyTree) -> tuple[Array, Array]:
+    def ticks(self, shared: PyTree, own: PyTree) -> tuple[Array, _Rows]:
         """The same for many chains, each of which writes its draw whenever its own tree ends."""
         (data, metric, first, last), (draws, tunings, noises) = shared, own
 
         def whole(tuning: Tuning) -> Tuning:
             return tuning if metric is None else tuning._replace(metric=metric)
 
-        def start(draw: Draw, tuning: Tuning, noise: Noise) -> tuple[_Ticking, Array]:
-            tree = trajectory.begin(draw, _at(noise, first), whole(tuning))
+        def start(draw: Draw, tuning: Tuning, noise: Noise) -> tuple[_Ticking, _Rows]:
+            starts = trajectory.no_starts(draw.point, tuning)
+            tree = trajectory.begin(draw, _at(noise, first), whole(tuning), starts)
             # The spare last row takes the writes of a chain that has finished.
-            buffer = jnp.zeros((self.capacity + 1, len(_packed(tree, tuning))), draw.point.dtype)
-            return _Ticking(tree, tuning.step_size, first, np.False_), buffer
+            rows = _Rows.filled((self.capacity + 1,), draw.point, lax.full)
+            return _Ticking(tree, tuning.step_size, first, np.False_), rows
 
-        def tick(chain: _Ticking, buffer: Array, tuning: Tuning, noise: Noise) -> PyTree:
-            now = whole(tuning)._replace(step_size=chain.step_size)
-            begun = trajectory.begin(chain.tree.chosen, _at(noise, chain.row), now)
-            begun = begun._replace(starts=chain.tree.starts)  # Stale slots are never read.
+        def tick(chain: _Ticking, rows: _Rows, tuning: Tuning, noise: Noise) -> PyTree:
+            now, tree = whole(tuning)._replace(step_size=chain.step_size), chain.tree
+            begun = trajectory.begin(tree.chosen, _at(noise, chain.row), now, tree.starts)
             tree, ended = trajectory.tick(
-                trajectory.select(chain.fresh, begun, chain.tree),
+                select(chain.fresh, begun, tree),
                 now,
                 lambda point: self._value_and_gradient(data, point),
             )
@@ -110,7 +123,7 @@ class NutsProgram:
             moved = _Ticking(
                 tree, jnp.where(counts, adapted, now.step_size), chain.row + counts, ended
             )
-            return moved, set_row(buffer, chain.row, _packed(tree, now))
+            return moved, rows.written(chain.row, tree, now)
 
         chains, buffers = lax.while_loop(
             lambda carry: (carry[0].row < last).any(),
@@ -134,7 +147,7 @@ class NutsProgram:
     ) -> tuple[PyTree, PyTree]:
         """What the chains share, and what each has of its own."""
         metric, states = take_metric(states)
-        draw = Draw.of(states.point, states.gradient, states.logdensity, states.logdensity)
+        draw = Draw(states.point, states.gradient, states.logdensity, states.logdensity)
         return (data, metric, *np.array([first, last], np.int32)), (draw, states.tuning, noise)
 
     def lower(self, data: PyTree, states: ContinuousState) -> Program:
@@ -148,7 +161,7 @@ class NutsProgram:
 
     def example(self, data: PyTree, states: ContinuousState) -> Records:
         """The shapes of one draw's record."""
-        rows = np.ones((len(states.point), 1, 2 * self._layout.size + _SCALARS), states.point.dtype)
+        rows = _Rows.filled((len(states.point), 1), states.point, np.full)
         return chain_of(chain_of(self._records(rows, 0, 1, warming=False), 0), 0)
 
     def advance(
@@ -164,33 +177,33 @@ class NutsProgram:
         warming: bool,
     ) -> tuple[ContinuousState, Records]:
         """Take `rows` draws, `thin` steps apart, from step `first` on."""
-        size, step, end, parts = self._layout.size, first, first + rows * thin, []
+        step, end, parts = first, first + rows * thin, []
         while step < end:
             block, low = divmod(step, self.capacity)
             high = min(self.capacity, low + end - step)
             noise = self._noise(seeds, block, high, states.point.dtype)
             arguments = self._arguments(data, states, noise, low, high)
-            step_size, buffer = to_host(self.placement.call(self._program, *arguments, brief=brief))
+            step_size, buffers = to_host(
+                self.placement.call(self._program, *arguments, brief=brief)
+            )
+            written = _Rows(*(buffer[:, low:high] for buffer in buffers))
             states = states._replace(
-                point=buffer[:, high - 1, :size].copy(),
-                gradient=buffer[:, high - 1, size : 2 * size].copy(),
-                logdensity=buffer[:, high - 1, 2 * size].copy(),
+                point=written.point[:, -1].copy(),
+                gradient=written.gradient[:, -1].copy(),
+                logdensity=written.scalars[:, -1, 0].copy(),
                 tuning=states.tuning._replace(step_size=step_size),
             )
-            skipped = (first - step - 1) % thin
-            parts.append(self._records(buffer[:, low:high], skipped, thin, warming))
+            parts.append(self._records(written, (first - step - 1) % thin, thin, warming))
             step += high - low
         records = join(parts)
         return states, records._replace(stats=_thinned(records.stats, thin))
 
-    def _records(self, rows: np.ndarray, skipped: int, thin: int, warming: bool) -> Records:
-        size, kept = self._layout.size, rows[:, skipped::thin]
-        value, energy, acceptance, step_size, steps, ending = np.moveaxis(
-            rows[..., 2 * size :], 2, 0
-        )
+    def _records(self, rows: _Rows, skipped: int, thin: int, warming: bool) -> Records:
+        value, energy, acceptance, step_size, steps, ending = np.moveaxis(rows.scalars, 2, 0)
         with np.errstate(all="ignore"):
-            position, log_jacobian = self._layout.unflatten(kept[..., :size].astype(float))
-            position = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), position)
+            kept = rows.point[:, skipped::thin].astype(float, copy=False)
+            position, log_jacobian = self._layout.unflatten(kept)
+            position = jax.tree.map(lambda leaf: leaf.astype(value.dtype, copy=False), position)
         logdensity = value.copy()
         logdensity[:, skipped::thin] -= log_jacobian
         stats = {
@@ -204,7 +217,7 @@ class NutsProgram:
             "logdensity": logdensity,
         }
         if warming:
-            seen = History(rows[..., :size], rows[..., size : 2 * size], value, step_size)
+            seen = History(rows.point, rows.gradient, value, step_size)
             return Records(None, stats, [seen])
         return Records(self._keep(position) if self._keep else position, stats, [])
 

@@ -184,8 +184,9 @@ class Placement:
         traced = whole(function).trace(*arguments)
         found = native.survey(traced.jaxpr)
         if self.on_cpu and found.emitted and found.small and not self.data_is_split:
-            lowered = whole(native.as_one_function(function)).lower(*arguments)
-            return Program(lowered, native.options(found, native=True), traced, witnessed=True)
+            lowered = whole(native.as_one_function(function, traced.jaxpr)).lower(*arguments)
+            if native.all_witnessed(lowered):
+                return Program(lowered, native.options(found, native=True), traced, witnessed=True)
         return Program(traced.lower(), native.options(found) if self.on_cpu else {}, traced)
 
     def call(self, program: Program, shared: PyTree, own: PyTree, *, brief: bool) -> PyTree:

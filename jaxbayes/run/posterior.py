@@ -1,6 +1,7 @@
 """A user's density, checked and made ready to run: its starts, its states and its program."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,18 @@ def _selector(keep: Any, position: PyTree) -> Callable[[PyTree], PyTree] | None:
             f"keep is {names}, but it must be a function or some of the names {known}."
         )
     return lambda position: {name: position[name] for name in names}
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, and collections would take a fifth of it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Posterior:
@@ -80,7 +93,8 @@ class Posterior:
             jax.default_matmul_precision(precision),
         ):
             if not self._programs:
-                self._build(tuned)
+                with _no_collections():
+                    self._build(tuned)
             yield
 
     def _build(self, tuned: bool) -> None:

@@ -24,6 +24,7 @@ from jaxbayes.run.progress import ProgressBar
 from jaxbayes.target import Layout
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import key_words
 from jaxbayes.target.supports import decode, encode, mirror
 from jaxbayes.target.trees import PyTree, children, named_leaves
 
@@ -84,7 +85,7 @@ def sample(
     >>> fit.draws["rate"].shape, round(fit.summary()["rate"]["mean"]), fit.problems
     ((4, 1000), 3, [])
     """
-    words = settings.key_words(key)
+    words = key_words(key)
     chains, draws = whole_number("chains", chains), whole_number("draws", draws)
     thin = whole_number("thin", thin)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)

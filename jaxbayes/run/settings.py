@@ -10,23 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.target.identity import checksum
+from jaxbayes.target.identity import checksum, names_in
 from jaxbayes.target.trees import PyTree, named_leaves
-
-
-def key_words(key: Any) -> list[int]:
-    """The numbers in one PRNG key, of either of JAX's two kinds."""
-    if isinstance(key, jax.core.Tracer):
-        raise TypeError(
-            "This function runs a loop on the host, so it cannot be called under jit or vmap. "
-            "Use a kernel's init and step there."
-        )
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and not key.ndim:
-        return np.asarray(jax.random.key_data(key)).tolist()
-    if dtype == np.uint32 and key.shape in ((2,), (4,)):
-        return np.asarray(key).tolist()
-    raise TypeError(f"key must be one PRNG key, such as jax.random.key(0), but it is {key!r:.60}.")
 
 
 def digest(tree: PyTree) -> str:
@@ -49,10 +34,13 @@ def describe(value: Any, depth: int = 0) -> str:
         return "..."
     inner = functools.partial(describe, depth=depth + 1)
     if isinstance(value, types.FunctionType):
-        # Numbers in the code and the closure are settings too: the scale of a proposal, say.
+        # Numbers in the code, the closure and globals are settings too: a proposal's scale, say.
         held = [*value.__code__.co_consts, *(value.__defaults__ or ())]
         held += [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        numbers = [x for x in held if isinstance(x, float | np.ndarray | jax.Array)]
+        held += [value.__globals__.get(name) for name in names_in(value.__code__)[1]]
+        numbers = [
+            x for x in held if isinstance(x, int | float | np.ndarray | np.generic | jax.Array)
+        ]
         return f"{value.__name__}{inner(numbers)}"
     if isinstance(value, functools.partial):
         return inner([value.func, value.args, value.keywords])

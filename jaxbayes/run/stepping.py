@@ -199,7 +199,8 @@ class Stepper:
         Warm-up gets what was `seen`, and sampling what is `kept`.
         """
         metric, own = take_metric(states) if self._lone else (None, states)
-        counts, parts = [min(self.capacity, rows - i) for i in range(0, rows, self.capacity)], []
+        counts = [min(self.capacity, rows - done) for done in range(0, rows, self.capacity)]
+        parts: list[Records] = []
         for number, count in enumerate(counts):
             start = first + number * self.capacity * thin
             shared = (data, metric, *np.array([start, count, thin], np.uint32))

@@ -60,14 +60,14 @@ def _in_library(module_name: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Every name in the code, attributes too, and those that it reads as globals."""
     names, loads = list(code.co_names), ("LOAD_GLOBAL", "LOAD_NAME")
     read = [step.argval for step in dis.get_instructions(code) if step.opname in loads]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            names += _names(inner)[0]
-            read += _names(inner)[1]
+            names += names_in(inner)[0]
+            read += names_in(inner)[1]
     return tuple(dict.fromkeys(names)), tuple(dict.fromkeys(read))
 
 
@@ -153,7 +153,7 @@ class _Snapshot:
             except ValueError:  # a variable that has no value yet
                 reached.append(None)
         if not _in_library(function.__globals__.get("__name__")):
-            names, read = _names(function.__code__)
+            names, read = names_in(function.__code__)
             reached += [function.__globals__[n] for n in read if n in function.__globals__]
         return id(function), *(self(value, names) for value in reached)
 

@@ -1,12 +1,13 @@
 """Pytrees of arrays: names for their leaves, as tables and errors show them, and their rows."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 
+T = TypeVar("T")
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any
 """A JAX or a NumPy array: the host and the compiled program share much of their code."""
@@ -72,3 +73,8 @@ def row(array: Array, index: Array | int, axis: int = 0) -> Array:
 def set_row(array: Array, index: Array | int, value: Array, axis: int = 0) -> Array:
     """`array.at[index].set(value)`, as a slice update and not a scatter."""
     return lax.dynamic_update_index_in_dim(array, value, index, axis, allow_negative_indices=False)
+
+
+def select(condition: Array, yes: T, no: T) -> T:
+    """`yes` or `no`, leaf by leaf. Both have the same types."""
+    return jax.tree.map(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)

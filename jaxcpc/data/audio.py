@@ -87,7 +87,10 @@ def _read(sound: soundfile.SoundFile, start: int, count: int) -> np.ndarray:
     # Its stated length can be an estimate, too.
     is_mp3 = sound.format == "MP3"
     lead, slack = (min(start, 24 * 1152), sound.samplerate // 5) if is_mp3 else (0, 0)
-    if start > lead:
+    if not sound.seekable():  # Telephone codecs such as GSM can only be read from the start.
+        for done in range(0, start, 2**16):
+            sound.read(min(2**16, start - done), dtype="int16")
+    elif start > lead:
         sound.seek(start - lead)
     samples = sound.read(lead + count, dtype="float64", always_2d=True)[lead:]
     if len(samples) + slack < min(count, sound.frames - start):
@@ -98,7 +101,13 @@ def _read(sound: soundfile.SoundFile, start: int, count: int) -> np.ndarray:
 
 
 def _is_cut_short(log: str) -> bool:
-    """libsndfile reads what is left of a cut WAV or AIFF, and only logs what is missing."""
-    sizes = re.search(r"(?:data|SSND) *: (\d+) \(should be (\d+)\)", log)
-    # A recorder that streams states a huge size on purpose.
-    return sizes is not None and int(sizes[2]) + 2 < int(sizes[1]) < 0x7FFF0000
+    """libsndfile reads what is left of a cut file, and only logs what is missing."""
+    if "lacks an end-of-stream bit" in log and "Junk after the last page" in log:  # Ogg
+        return True
+    # WAV, AIFF and AU state the size of their samples; RF64 and W64, that of the file.
+    sizes = re.search(r"(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)", log)
+    if sizes is None:
+        return False
+    stated, found = map(int, sizes.groups())
+    # A recorder that streams states a size near 2³¹ or 2³² on purpose.
+    return found + 8 < stated and stated % 2**31 < 0x7FFF0000 and stated != 2**31

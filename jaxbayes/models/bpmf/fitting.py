@@ -12,10 +12,10 @@ from jaxbayes.models.bpmf.result import Fit
 from jaxbayes.models.bpmf.sweep import Ratings, State, gibbs
 from jaxbayes.models.common import ids, running
 from jaxbayes.models.common.loops import on_cpu
-from jaxbayes.models.common.noise import host_generator
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import host_generator
 
 
 def fit(
@@ -72,7 +72,7 @@ def fit(
     problems += _problems(run.draws["noise_precision"])
     warn(problems)
     pairs = np.stack([user_rows, item_rows], 1)
-    return Fit(users, items, run.draws, offset, scale, pairs, tuple(problems))
+    return Fit(users, items, run.draws, offset, scale, pairs, problems)
 
 
 def prepare(

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxbayes.models.bpmf.ratings import as_columns
 from jaxbayes.models.common import drawing, ids, running
-from jaxbayes.models.common.noise import host_generator
 from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import host_generator
 
 _VERSION = 1
 _CHUNK = 2**15
@@ -57,7 +57,7 @@ class Fit:
     scale: float
     rated: np.ndarray
     """(ratings, 2): the rows of each rating's user and item."""
-    problems: tuple[Problem, ...]
+    problems: list[Problem]
 
     def __repr__(self) -> str:
         chains, draws, _, size = self.draws["users"].shape

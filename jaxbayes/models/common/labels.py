@@ -7,10 +7,12 @@ import numpy as np
 
 def match(reference: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order of `other`'s columns that best fits `reference`, and each pair's cosine."""
-    from scipy.optimize import linear_sum_assignment
-
     products = reference.T @ other
-    order = linear_sum_assignment(products, maximize=True)[1]
+    order = products.argmax(1)
+    if len(np.unique(order)) < len(order):  # Only a contest is worth most of a second's import.
+        from scipy.optimize import linear_sum_assignment
+
+        order = linear_sum_assignment(products, maximize=True)[1]
     norms = np.sqrt(np.einsum("nk,nk->k", reference, reference))
     norms *= np.sqrt(np.einsum("nk,nk->k", other, other))[order]
     return order, products[np.arange(len(order)), order] / np.maximum(norms, 1e-30)

@@ -108,16 +108,3 @@ def stream(key: Array) -> Stream:
     for index in range(2, len(words)):
         result = result.fork(words[index])
     return result
-
-
-def host_generator(key: Array, purpose: int = 0) -> np.random.Generator:
-    """A NumPy generator for work on the host, where each JAX call would be a compilation."""
-    try:
-        words = np.asarray(jax.random.key_data(key))
-    except (TypeError, ValueError):
-        words = np.empty(())
-    if words.ndim != 1:
-        raise TypeError(
-            f"key must be one JAX key, such as jax.random.key(0), but it is {key!r:.60}."
-        )
-    return np.random.default_rng([purpose, *words.tolist()])

@@ -81,7 +81,7 @@ def load(
     """Read what `save` wrote. `check` raises if the fit's parts do not belong together."""
     fields = storage.read(path, kind, version)[1]
     with storage.interpreting(path):
-        fit = make(**fields | {"problems": tuple(Problem(*pair) for pair in fields["problems"])})
+        fit = make(**fields | {"problems": [Problem(*pair) for pair in fields["problems"]]})
         check(fit)
     return fit
 

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from jaxbayes.models.common import labels, running
-from jaxbayes.models.common.noise import host_generator
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
 from jaxbayes.models.lda.result import Fit
 from jaxbayes.models.lda.sweep import LEAST_PRIOR, MOST_PRIOR, State, as_alpha, gibbs
@@ -14,6 +13,7 @@ from jaxbayes.models.lda.tokens import Corpus, check_table_size
 from jaxbayes.results.problems import warn
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import host_generator
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -93,7 +93,7 @@ def fit(
         word_frequencies=np.asarray(corpus.word_frequencies),
         log_joint=log_joint,
         agreement=None if agreement is None else agreement[order],
-        problems=tuple(problems),
+        problems=problems,
     )
 
 

@@ -36,7 +36,7 @@ class Fit:
     """(chains, draws): log p(words, topics). While it still climbs, more sweeps will help."""
     agreement: np.ndarray | None
     """With several chains, each topic's mean overlap with its match in the others, from 0 to 1."""
-    problems: tuple[Problem, ...]
+    problems: list[Problem]
 
     def __repr__(self) -> str:
         topics, words = self.topic_words.shape

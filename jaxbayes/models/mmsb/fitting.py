@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxbayes.models.common import labels, running
-from jaxbayes.models.common.noise import host_generator
 from jaxbayes.models.mmsb.network import MOST_GROUPS, Form, Network, build, index_pairs
 from jaxbayes.models.mmsb.result import Fit
 from jaxbayes.models.mmsb.start import start
@@ -16,6 +15,7 @@ from jaxbayes.models.mmsb.sweep import State, gibbs
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.keys import host_generator
 
 
 def fit(
@@ -83,9 +83,7 @@ def fit(
     agreement = _relabel(kept["memberships"], kept["blocks"], best)
     problems += _problems(log_likelihood)
     warn(problems)
-    return Fit(
-        names, links, form.directed, form.link, kept, log_likelihood, agreement, tuple(problems)
-    )
+    return Fit(names, links, form.directed, form.link, kept, log_likelihood, agreement, problems)
 
 
 def prepare(

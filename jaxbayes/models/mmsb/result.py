@@ -33,7 +33,7 @@ class Fit:
     log_likelihood: np.ndarray
     agreement: np.ndarray | None
     """With several chains, each group's mean overlap with its match in the others, from 0 to 1."""
-    problems: tuple[Problem, ...]
+    problems: list[Problem]
 
     def __repr__(self) -> str:
         groups = self.draws["blocks"].shape[-1]

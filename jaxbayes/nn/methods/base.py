@@ -14,6 +14,7 @@ from jaxbayes.results.problems import Problem
 from jaxbayes.run.driver import run_kernel
 from jaxbayes.run.settings import describe
 from jaxbayes.target.inputs import whole_number
+from jaxbayes.target.keys import host_generator
 
 _MOST_STORED = 2**26  # numbers in a posterior's default draws: 256 MB in float32
 _MAY_BE_ZERO = ("warmup", "optimizer_steps")
@@ -74,10 +75,6 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def _solve(self, key: jax.Array, task: Task, run: Runner) -> Solution: ...
-
-
-def host_generator(key: jax.Array) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
 
 
 def affordable(draws: int | None, default: int, task: Task, chains: int = 1) -> int:

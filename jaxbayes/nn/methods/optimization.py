@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.nn.methods.base import Method, Runner, Solution, host_generator
+from jaxbayes.nn.methods.base import Method, Runner, Solution
 from jaxbayes.nn.objective import minibatch
 from jaxbayes.nn.task import Task
+from jaxbayes.target.keys import host_generator
 
 FULL_BATCH_WORK = 5e6  # multiplications for all rows: about a millisecond a gradient on one core
 

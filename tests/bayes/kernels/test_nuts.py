@@ -50,7 +50,11 @@ def test_ticks_and_nested_loops_make_the_same_draw(x64):
 
     def both(point, noise):
         value, gradient = value_and_gradient(point)
-        tree = trajectory.begin(trajectory.Draw.of(point, gradient, value, value), noise, tuning)
+        draw, starts = (
+            trajectory.Draw(point, gradient, value, value),
+            trajectory.no_starts(point, tuning),
+        )
+        tree = trajectory.begin(draw, noise, tuning, starts)
         ticked, _ = jax.lax.while_loop(
             lambda carry: ~carry[1],
             lambda carry: trajectory.tick(carry[0], tuning, value_and_gradient),
@@ -70,8 +74,16 @@ def test_ticks_and_nested_loops_make_the_same_draw(x64):
 
 
 def test_coin_flips_are_uniform_and_uncorrelated():
-    seeds = np.random.default_rng(0).integers(2**32, size=(2, 50_000, 1), dtype="u4")
-    flips = np.asarray(trajectory._uniform(seeds, np.arange(24)[None], np.float32), float)
+    seeds = np.random.default_rng(0).integers(2**32, size=(50_000, 2), dtype="u4")
+    uniforms = jax.vmap(jax.vmap(trajectory._uniform, (None, 0)), (0, None))
+    flips = np.asarray(uniforms(seeds, np.arange(-8, 16)), float)
     limit = 5 / 50_000**0.5  # Five standard errors, over 300 comparisons.
     assert abs(flips.mean(0) - 0.5).max() < limit * 12**-0.5
     assert abs(np.corrcoef(flips.T) - np.eye(24)).max() < limit
+
+
+def test_a_tree_of_one_step_moves_as_often_as_it_accepts():
+    starts = exact_draws(4000)
+    ends, info = one_step(jb.to_blackjax(jb.nuts(step_size=0.7, max_depth=1), banana), starts)
+    moved = (ends != starts).any(1)
+    assert abs(moved.mean() - info.acceptance.mean()) < 4 * 0.5 / 4000**0.5

@@ -36,6 +36,17 @@ def test_nested_rhat_sees_groups_that_remember_their_start():
     assert diagnostics.convergence(draws, superchains=4).rhat > 1.05
 
 
+def test_a_long_run_is_screened_on_some_draws_and_examined_whole_in_doubt():
+    draws = autoregressive(0.0, (512, 256, 1))
+    sound = Fit(draws, superchains=8)
+    assert 25_000 < sound._screened().ess_bulk < 40_000  # a quarter of the draws
+    assert sound.summary()["params[0]"]["ess_bulk"] > 100_000
+    draws[:64] += 0.6
+    parted = Fit(draws, superchains=8)
+    assert parted._screened() is parted._convergence
+    assert parted._convergence.rhat > 1.01
+
+
 def kinds(draws, stats=None):
     found = [*problems.kernel_problems(draws, stats or {})]
     found += problems.draw_problems(draws, Fit(draws)._convergence, sampled=True, nested=False)

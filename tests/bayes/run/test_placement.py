@@ -11,7 +11,6 @@ import jaxbayes as jb
 from jaxbayes.run import native, placement
 
 KEY = jax.random.key(0)
-needs_native = pytest.mark.skipif(not native.available(), reason="this JAX hoists constants")
 Y = np.random.default_rng(0).normal(3, 1, 64)
 
 
@@ -53,6 +52,19 @@ def test_many_chains_take_trajectories_of_equal_length():
     assert np.ptp(fit.stats["gradients"][0]) > 0
 
 
+@pytest.mark.parametrize("kernel", [jb.nuts(), jb.hmc()])
+def test_many_chains_share_one_metric_and_a_buffer_of_bounded_size(kernel, monkeypatch):
+    def measure(self, function, shared, own):
+        sizes = jax.tree.leaves((own, jax.eval_shape(function, shared, own)))
+        raise InterruptedError(max(leaf.size for leaf in sizes))
+
+    monkeypatch.setattr(placement.Placement, "lower", measure)
+    options = {"kernel": kernel, "chains": 4096, "draws": 4, "devices": jax.devices()[:1]}
+    with pytest.raises(InterruptedError) as stopped:
+        jb.sample(KEY, lambda x: -x @ x, np.zeros(40), **options)
+    assert stopped.value.args[0] < 4096 * 40 * 40 / 2
+
+
 def test_sharded_data_gives_the_same_posterior():
     data = jb.shard(Y)
     assert {piece.data.shape for piece in data.addressable_shards} == {(16,)}
@@ -61,7 +73,6 @@ def test_sharded_data_gives_the_same_posterior():
         jb.shard(Y[:-1])
 
 
-@needs_native
 def test_only_known_operations_go_into_a_native_function():
     def found(function, *shape):
         return native.survey(jax.jit(function).trace(np.ones(shape, "f4")).jaxpr)
@@ -117,11 +128,11 @@ def test_two_hosts_give_the_draws_of_one(tmp_path):
         assert_right(jb.load(tmp_path / f"rows{number}"))
 
 
-@needs_native
 @pytest.mark.parametrize("rows", [7, 30_000])
 def test_a_native_function_computes_what_a_plain_one_does(rows):
     def density(x, data):
         mean = x[data["group"]] + data["matrix"] @ jnp.cumsum(x) + jax.nn.logsumexp(x)
+        mean += 0 * closed_over[0].sum() + closed_over[1][:rows] / 100
         path = jax.lax.scan(lambda a, b: (jnp.tanh(a + b),) * 2, x[0], x.at[2].set(1.0))[1]
         extra = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, path) + jax.scipy.special.gammaln(x**2)
         return jnp.mean(jax.nn.softplus(mean)) + extra.sum() + jax.scipy.stats.norm.logcdf(x).max()
@@ -132,6 +143,7 @@ def test_a_native_function_computes_what_a_plain_one_does(rows):
         )
 
     generator = np.random.default_rng(0)
+    closed_over = generator.integers(9, size=500), jnp.asarray(generator.normal(size=30_000))
     data = {"group": generator.integers(8, size=rows), "matrix": generator.normal(size=(rows, 8))}
     data, starts = data | {"steps": 3, "unused": 1.0}, np.linspace(0.5, 2, 8, dtype="f4")[None]
     where = placement.Placement.choose(1, None, None)

@@ -64,6 +64,22 @@ def test_strays_are_ignored_and_each_damaged_file_is_named(tmp_path):
         assert f"  {name}: " in str(caught[0].message)
 
 
+@pytest.mark.parametrize(
+    ("kind", "codec"),
+    [("RF64", None), ("W64", None), ("AU", "G721_32"), ("WAV", "GSM610"), ("OGG", "OPUS")],
+)
+def test_a_whole_file_reads_from_anywhere_and_half_of_it_is_damaged(kind, codec, tmp_path):
+    wave = np.random.default_rng(0).normal(0, 0.1, 80_000)
+    soundfile.write(tmp_path / "whole.wav", wave, 8000, codec, format=kind)
+    content = (tmp_path / "whole.wav").read_bytes()
+    (tmp_path / "half.wav").write_bytes(content[: len(content) // 2])
+    source = AudioFiles(tmp_path)
+    assert source.names == ["whole.wav"]
+    assert list(source.damaged) == ["half.wav"]
+    decoded = soundfile.read(tmp_path / "whole.wav", 72_000)[0][70_000:]
+    assert np.corrcoef(source.read(0, 70_000, 2000), decoded)[0, 1] > 0.99
+
+
 def test_damage_found_while_training_is_named_and_leaves_an_empty_row(tmp_path):
     wave = tone(8000)
     wave[100] = np.nan

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jaxbayes.models.common.noise import host_generator, stream
+from jaxbayes.models.common.noise import stream
+from jaxbayes.target.keys import host_generator
 
 SIZE = 200_000
 
