@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--libraries", nargs="+", choices=[*schedule.METRICS])
     add("--metrics", nargs="+", choices=_METRICS, help="the peers' metrics to try (default: all)")
-    add("--every-metric", action="store_true", help="also those known to take minutes and lose")
+    add("--every-metric", action="store_true", help="also those that lose by far, on every seed")
     add("--seeds", type=_count, help="how many (default: 3)")
     add("--draws", type=_count, default=1000, help="for each of four chains")
     add("--float32", action="store_true", help="for the JAX samplers; the default only on a TPU")

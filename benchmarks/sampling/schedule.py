@@ -67,6 +67,18 @@ def _path(options: Options, name: str, library: str, metric: str, seed: int) -> 
     return options.out / "sampling" / f"{name}.{library}.{metric}.{seed}.json"
 
 
+def _contenders(options: Options, name: str, library: str) -> list[str]:
+    """The metrics that came within a fifth of the library's best on the first seed, by any cost."""
+    paths = (_path(options, name, library, metric, 0) for metric in METRICS[library])
+    runs = [run for path in paths if path.exists() and "failure" not in (run := read_json(path))]
+    if not runs:
+        return METRICS[library]
+    costs = "first_seconds", "compiled_seconds", "gradients"
+    scores = np.array([[run["ess"] / run[cost] for cost in costs] for run in runs])
+    close = (scores >= 0.8 * scores.max(0)).any(1)
+    return [run["metric"] for run, kept in zip(runs, close, strict=True) if kept]
+
+
 def _pending(
     options: Options, name: str, libraries: list[str], seed: int
 ) -> Iterator[tuple[str, list[str]]]:
@@ -76,6 +88,7 @@ def _pending(
             for metric in METRICS[library]
             if metric in (*options.metrics, "default")
             and (options.every_metric or (name, metric) not in _HOPELESS)
+            and (options.every_metric or not seed or metric in _contenders(options, name, library))
             and not _path(options, name, library, metric, seed).exists()
         ]
         if library not in COMPILED_APART:

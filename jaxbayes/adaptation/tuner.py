@@ -189,11 +189,11 @@ def _careful_target(misfit: float, logdensities: np.ndarray, size: int) -> float
 
     In low dimension 0.8 puts the step near the edge of stability, where a mild change of curvature
     diverges; in high dimension the summed energy error keeps it well below. A funnel, whose
-    log-density varies far more than a Gaussian's, is not cured by smaller steps: they would only
-    hide the divergences that report it.
+    log-density varies far more than a Gaussian's, is not cured by much smaller steps: they
+    would only hide the divergences that report it.
     """
     ceiling = np.interp(np.log10(size), [1.3, 2.5], [0.94, 0.85])
-    ceiling = np.interp(logdensities.var(dtype=float) / (1 + size / 2), [1.8, 2.5], [ceiling, 0.8])
+    ceiling = np.interp(logdensities.var(dtype=float) / (1 + size / 2), [1.8, 2.5], [ceiling, 0.85])
     return float(np.interp(misfit, [1.02, 1.06], [0.8, ceiling]))
 
 

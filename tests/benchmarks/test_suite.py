@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +72,18 @@ def test_a_run_resumes_and_one_library_can_run_again(tmp_path, jobs):
         assert main(arguments + more) == 0
         assert len(jobs) == started
     assert jobs[-1] == ("eight_schools", "jaxbayes", "default")
+
+
+def test_a_peers_metric_that_lost_by_far_gets_no_second_seed(tmp_path, jobs):
+    results.open_folder(tmp_path, {}, {})
+    for metric, seconds in ("diagonal", 9.0), ("dense", 1.0), ("low_rank", 1.1):
+        store(tmp_path, "funnel", "blackjax", metric, seconds)
+    for path in (tmp_path / "sampling").iterdir():
+        record = read_json(path)
+        write_json(path, record | {"gradients": 1000 * record["compiled_seconds"]})
+    options = SimpleNamespace(out=tmp_path, every_metric=False, metrics=schedule.METRICS["blackjax"])
+    pending = schedule._pending(options, "funnel", ["blackjax"], 1)
+    assert [metrics for _, metrics in pending] == [["dense"], ["low_rank"]]
 
 
 def test_a_missing_peer_is_named_and_skipped(tmp_path, jobs, monkeypatch):
