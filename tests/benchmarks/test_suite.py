@@ -81,7 +81,9 @@ def test_a_peers_metric_that_lost_by_far_gets_no_second_seed(tmp_path, jobs):
     for path in (tmp_path / "sampling").iterdir():
         record = read_json(path)
         write_json(path, record | {"gradients": 1000 * record["compiled_seconds"]})
-    options = SimpleNamespace(out=tmp_path, every_metric=False, metrics=schedule.METRICS["blackjax"])
+    options = SimpleNamespace(
+        out=tmp_path, every_metric=False, metrics=schedule.METRICS["blackjax"]
+    )
     pending = schedule._pending(options, "funnel", ["blackjax"], 1)
     assert [metrics for _, metrics in pending] == [["dense"], ["low_rank"]]
 
