@@ -1,8 +1,11 @@
 """CPC features from unlabelled digits, then a Bayesian classifier on five labels a digit.
 
-With so few labels a point estimate is sure of too much. Averaging over the posterior of the same
-model keeps its accuracy and gives probabilities that are nearer the truth. The data are
-scikit-learn's copy of the UCI optical digits (Alpaydin and Kaynak).
+Each digit is a Gaussian in the features' leading components, with means and scales of its own. A
+point estimate of those from five examples is sure of too much. The posterior allows for how little
+five examples say, and gives probabilities that are nearer the truth. That is not so for every
+model: a softmax regression is more accurate on these features, but its posterior is too timid, and
+its MAP is the better calibrated. The data are scikit-learn's copy of the UCI optical digits
+(Alpaydin and Kaynak).
 """
 
 import argparse
@@ -14,6 +17,8 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 from flax import nnx
+from jax.scipy.stats import norm
+from scipy.special import logsumexp, softmax
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
@@ -34,25 +39,31 @@ encoder = jaxcpc.ImageCPC(image_shape=(8, 8), rngs=nnx.Rngs(0))
 jaxcpc.train(key, encoder, images[train], steps=30 if options.quick else 1000)
 features = jaxcpc.embed(encoder, images).features
 features = (features - features[train].mean(0)) / (features[train].std(0) + 1e-6)
-features = PCA(10 if options.quick else 30, random_state=0).fit(features[train]).transform(features)
-features /= np.sqrt(features[train].var(0).sum())
+size = 10 if options.quick else 20
+features = PCA(size, whiten=True, random_state=0).fit(features[train]).transform(features)
 
 
-def probabilities(weights: jax.Array, x: jax.Array) -> jax.Array:
-    return jax.nn.softmax(x @ weights)
+def log_prior(p: dict[str, jax.Array]) -> jax.Array:
+    """The features have unit variance, which a digit's mean and its scatter share."""
+    return norm.logpdf(p["mean"], 0, 0.7).sum() + norm.logpdf(p["log_scale"], -0.35, 0.5).sum()
 
 
-def log_likelihood(weights: jax.Array, data: dict[str, Any]) -> jax.Array:
-    return jnp.sum(jax.nn.log_softmax(data["x"] @ weights) * jax.nn.one_hot(data["y"], 10), -1)
+def by_digit(p: dict[str, jax.Array], x: jax.Array) -> jax.Array:
+    """The log-density of each row under each digit."""
+    return norm.logpdf(x[:, None], p["mean"], jnp.exp(p["log_scale"])).sum(-1)
 
 
-model = jb.Model(lambda weights: -jnp.sum((weights / 20) ** 2) / 2, log_likelihood)
-init, data = np.zeros((features.shape[1], 10)), {"x": features[few], "y": labels[few]}
+def log_likelihood(p: dict[str, jax.Array], data: dict[str, Any]) -> jax.Array:
+    return norm.logpdf(data["x"], p["mean"][data["y"]], jnp.exp(p["log_scale"])[data["y"]]).sum(-1)
+
+
+model, data = jb.Model(log_prior, log_likelihood), {"x": features[few], "y": labels[few]}
+init = {"mean": np.zeros((10, size)), "log_scale": np.zeros((10, size))}
 point = jb.map_estimate(model, init, data=data)
 fit = jb.sample(key, model, init, data=data, draws=300 if options.quick else 1000)
 predictions = {
-    "MAP": np.asarray(probabilities(point.params, features[test])),
-    "posterior": jb.predict(probabilities, fit, features[test]).mean((0, 1)),
+    "MAP": softmax(by_digit(point.params, features[test]), 1),
+    "posterior": softmax(logsumexp(jb.predict(by_digit, fit, features[test]), (0, 1)), 1),
 }
 
 figure, axes = plt.subplots(figsize=(5, 5), layout="constrained")
