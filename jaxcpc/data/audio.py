@@ -110,4 +110,4 @@ def _is_cut_short(log: str) -> bool:
         return False
     stated, found = map(int, sizes.groups())
     # A recorder that streams states a size near 2³¹ or 2³² on purpose.
-    return found + 8 < stated and stated % 2**31 < 0x7FFF0000 and stated != 2**31
+    return found + 2 < stated and stated % 2**31 < 0x7FFF0000 and stated != 2**31

@@ -80,6 +80,12 @@ def test_a_whole_file_reads_from_anywhere_and_half_of_it_is_damaged(kind, codec,
     assert np.corrcoef(source.read(0, 70_000, 2000), decoded)[0, 1] > 0.99
 
 
+def test_a_wav_that_lacks_two_samples_is_damaged(tmp_path):
+    soundfile.write(tmp_path / "whole.wav", tone(8000), 8000)
+    (tmp_path / "cut.wav").write_bytes((tmp_path / "whole.wav").read_bytes()[:-4])
+    assert list(AudioFiles(tmp_path).damaged) == ["cut.wav"]
+
+
 def test_damage_found_while_training_is_named_and_leaves_an_empty_row(tmp_path):
     wave = tone(8000)
     wave[100] = np.nan
