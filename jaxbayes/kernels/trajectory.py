@@ -252,10 +252,8 @@ def subtree_done(tree: Tree) -> Array:
 
 def merge(tree: Tree) -> Tree:
     """Join a finished subtree, favouring its candidate, or discard one that failed."""
-    take, size = (
-        _below(tree.coin, tree.subtree_log_weight - tree.log_weight),
-        tree.size + tree.added,
-    )
+    take = _below(tree.coin, tree.subtree_log_weight - tree.log_weight)
+    size = tree.size + tree.added
     return tree._replace(
         chosen=select(take & ~tree.failed, tree.candidate, tree.chosen),
         log_weight=_log_add(tree.log_weight, tree.subtree_log_weight),

@@ -22,7 +22,7 @@ from jaxbayes.run.memory import size_of
 from jaxbayes.run.native import Program
 from jaxbayes.run.placement import Placement, chain_of, to_host
 from jaxbayes.target import Target
-from jaxbayes.target.trees import Array, PyTree, plain_path
+from jaxbayes.target.trees import Array, PyTree, plain_path, set_row
 
 
 def buffer_bytes(chains: int) -> int:
@@ -164,7 +164,7 @@ class Stepper:
             start = first + row * thin
             state, stats = lax.fori_loop(start, start + thin, step, (carry[0], zeros(self._stats)))
             return state, jax.tree.map(
-                lambda buffer, value: lax.dynamic_update_index_in_dim(buffer, value, row, 0),
+                lambda buffer, value: set_row(buffer, row, value),
                 carry[1],
                 self._record(data, whole(state), stats),
             )
