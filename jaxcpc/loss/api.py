@@ -187,7 +187,7 @@ def _loss_and_metrics(
     loss = total(loss)
 
     counted = inputs.weights != 0
-    hits = counted & (softmax.lead < 0)
+    hits = counted & softmax.hits
     metrics = InfoNCEMetrics(
         accuracy=jnp.where(jnp.isnan(loss), jnp.nan, total(jnp.sum(shares * hits))),
         bound=total(jnp.sum(shares * jnp.log1p(counts.astype(plan.dtype)))) - loss,

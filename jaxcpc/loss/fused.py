@@ -19,21 +19,22 @@ from jaxtyping import Array
 
 
 class Softmax(NamedTuple):
-    """Each query's softmax, in two numbers."""
+    """Each query's softmax, in two numbers and a verdict."""
 
     lead: Array
-    """The best negative's score less the positive's; far below 0 when there is none."""
+    """The largest score, the positive's included, less the positive's."""
     mass: Array
-    """The sum over the negatives of exp(score − the largest score, the positive's included)."""
+    """The sum over the negatives of exp(score − the largest score)."""
+    hits: Array
+    """Whether the positive scores above every negative."""
 
     @property
     def normaliser(self) -> Array:
-        return self.mass + jnp.exp(-jnp.maximum(self.lead, 0))
+        return self.mass + jnp.exp(-self.lead)
 
     @property
     def losses(self) -> Array:
-        lead = jnp.maximum(self.lead, 0)
-        return lead + jnp.log1p(self.mass + jnp.expm1(-lead))
+        return self.lead + jnp.log1p(self.mass + jnp.expm1(-self.lead))
 
 
 class Pulls(NamedTuple):
@@ -41,6 +42,17 @@ class Pulls(NamedTuple):
 
     on_queries: Array
     on_keys: Array
+
+
+def with_positives(
+    pulls: Pulls, softmax: Softmax, queries: Array, keys: Array, weights: Array, positives: Array
+) -> Pulls:
+    """Add the positives' part to pulls that were summed over the negatives."""
+    missed = (weights * softmax.mass / softmax.normaliser)[:, None]
+    return Pulls(
+        pulls.on_queries - missed * keys[positives],
+        pulls.on_keys.at[positives].add(-missed * queries),
+    )
 
 
 # sweep(queries, keys, scale, weights, choice): no weights, no pulls.
@@ -77,7 +89,5 @@ def _weighted_loss_jvp(sweep: Sweep, primals: tuple, tangents: tuple) -> tuple[t
         jnp.sum(gradient * tangent.astype(scale.dtype))
         for gradient, tangent in zip(gradients, tangents[:4], strict=True)
     )
-    return (jnp.sum(weights * softmax.losses), softmax), (
-        change,
-        jax.tree.map(jnp.zeros_like, softmax),
-    )
+    still = jax.tree.map(jax.custom_derivatives.zero_from_primal, softmax)
+    return (jnp.sum(weights * softmax.losses), softmax), (change, still)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcpc.loss.fused import Pulls, Softmax
+from jaxcpc.loss.fused import Pulls, Softmax, with_positives
 from jaxcpc.loss.negatives import Rows, Rule
 from jaxcpc.loss.tiles import Other, Own, Totals
 
@@ -45,8 +45,8 @@ def sweep_tiles(
     )
     peak = jnp.maximum(totals.largest, totals.positive)
     shrink = jnp.exp((totals.largest - peak) * scale)
-    lead = jnp.where(totals.mass == 0, -jnp.inf, (totals.largest - totals.positive) * scale)
-    softmax = Softmax(lead, totals.mass * shrink)
+    hits = totals.positive > totals.largest
+    softmax = Softmax((peak - totals.positive) * scale, totals.mass * shrink, hits)
     if weights is None:
         return softmax, None
 
@@ -56,10 +56,8 @@ def sweep_tiles(
     )
     # No product exceeds its query's peak, except by the rounding of this second pass.
     regrow = jnp.where(real, jnp.exp(jnp.minimum(totals.largest, 0) * scale), 0)
-    missed = (share * softmax.mass)[:, None]
-    on_queries = (share * shrink)[:, None] * on_queries - missed * keys[rows.positives]
-    on_keys = (regrow[:, None] * on_keys).at[rows.positives].add(-missed * queries)
-    return softmax, Pulls(on_queries, on_keys)
+    pulls = Pulls((share * shrink)[:, None] * on_queries, regrow[:, None] * on_keys)
+    return softmax, with_positives(pulls, softmax, queries, keys, weights, rows.positives)
 
 
 def _ids(index: Array, groups: Array | None) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 Negatives = Literal["all", "same_group", "other_groups"]
 
@@ -33,15 +33,14 @@ class Rule:
     negatives: Negatives = dataclasses.field(metadata={"static": True})
 
 
-def is_negative(rule: Rule, rows: Rows, num_keys: int) -> Bool[Array, "rows keys"]:
-    """Expand the rule for a block of queries."""
-    chosen = jnp.arange(num_keys)[None, :] != rows.positives[:, None]
-    if rule.mask is not None:
-        chosen &= rule.mask[None, :]
-    if rule.groups is not None and rows.groups is not None:
-        same = rule.groups[None, :] == rows.groups[:, None]
-        chosen &= same if rule.negatives == "same_group" else ~same
-    return chosen
+def is_allowed(rule: Rule, rows: Rows) -> Array | None:
+    """Expand the rule for a block of queries, without regard to positives. None allows all."""
+    real = None if rule.mask is None else rule.mask[None, :]
+    if rule.groups is None or rows.groups is None:
+        return real
+    same = rule.groups[None, :] == rows.groups[:, None]
+    chosen = same if rule.negatives == "same_group" else ~same
+    return chosen if real is None else chosen & real
 
 
 class _Runs(NamedTuple):

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxcpc.loss.checks import Inputs
 from jaxcpc.loss.fused import Pulls, Softmax
 from jaxcpc.loss.kernels import fits_gpu, sweep_tiles
-from jaxcpc.loss.sweeps import sweep_all, sweep_sampled
+from jaxcpc.loss.sweeps import sweep_all, sweep_sampled, sweep_whole
 
 Implementation = Literal["xla", "pallas"]
 
@@ -58,12 +58,12 @@ def make_plan(
     if num_negatives is not None:
         rows = (2**18 if on_cpu else 2**26) // (num_negatives * features)
         return Plan(sweep_sampled, block_size or max(rows, 1), dtype, operand_dtype)
-    if on_cpu:
-        # Each block repacks the keys, which favours many rows; the scores should stay in cache.
-        rows = 512 if num_keys <= 4096 or features > 128 else 256
-    else:
-        # 256 MB of scores a block fills the device and leaves the loop a few long steps.
-        rows = max(2**26 // num_keys, 128)
+    count = len(inputs.queries)
+    if block_size is None and count * num_keys <= (count + num_keys) * features:
+        return Plan(sweep_whole, count, dtype, operand_dtype)
+    # Each block reads the keys and rewrites their pull, which takes some hundreds of rows to repay.
+    # On an accelerator, 256 MB of scores fill the device and leave the loop a few long steps.
+    rows = 512 if on_cpu else max(2**26 // num_keys, min(features, 512), 128)
     return Plan(sweep_all, block_size or rows, dtype, operand_dtype)
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcpc.loss.fused import Pulls, Softmax
-from jaxcpc.loss.negatives import Rows, Rule, is_negative
+from jaxcpc.loss.fused import Pulls, Softmax, with_positives
+from jaxcpc.loss.negatives import Rows, Rule, is_allowed
+from jaxcpc.loss.odds import odds_of
 
 # Finite, because -inf would make second derivatives NaN.
 _LEFT_OUT = -1e30
@@ -29,30 +30,39 @@ def sweep_all(
     # the keys and their pull are held transposed, behind barriers that stop XLA undoing it.
     columns = keys.T
 
-    def product(left: Array, right: Array) -> Array:
-        left, right = left.astype(keys.dtype), right.astype(keys.dtype)
-        return jnp.dot(left, right, preferred_element_type=scale.dtype)
-
     def step(on_columns: Array | None, block: tuple) -> tuple[Array | None, tuple]:
         queries, weights, rows = block
-        products = product(queries, columns)
-        own = jnp.arange(len(queries)), rows.positives
-        positive = products[own]
-        if rule.mask is None and rule.groups is None:
-            # In place, which saves a pass. Using `positive` orders the write after the read.
-            products = products.at[own].set(jnp.minimum(positive, _LEFT_OUT), unique_indices=True)
-        else:
-            products = jnp.where(is_negative(rule, rows, len(keys)), products, _LEFT_OUT)
-        softmax, odds = _softmax(positive, products, scale)
+        softmax, odds, _ = _score(queries, columns, scale, rule, rows)
         if on_columns is None:
             return None, (softmax, None)
-        odds = odds.at[own].set(-softmax.mass, unique_indices=True)
         share = (weights / softmax.normaliser)[:, None]
-        on_columns += product(jax.lax.optimization_barrier((share * queries).T), odds)
-        return on_columns, (softmax, share * product(odds, keys))
+        shared = jax.lax.optimization_barrier((share * queries).astype(keys.dtype).T)
+        on_columns += _product(shared, odds.astype(keys.dtype))
+        return on_columns, (softmax, share * _product(odds.astype(keys.dtype), keys))
 
     softmax, pulls = _scan_blocks(step, (queries, weights, rows), columns, scale, rule, block_size)
-    return softmax, pulls and Pulls(pulls.on_queries, jax.lax.optimization_barrier(pulls.on_keys).T)
+    if pulls is None or weights is None:
+        return softmax, None
+    pulls = Pulls(pulls.on_queries, jax.lax.optimization_barrier(pulls.on_keys).T)
+    return softmax, with_positives(pulls, softmax, queries, keys, weights, rows.positives)
+
+
+def sweep_whole(
+    queries: Array,
+    keys: Array,
+    scale: Array,
+    weights: Array | None,
+    choice: tuple[Rule, Rows],
+    *,
+    block_size: int,
+) -> tuple[Softmax, Pulls | None]:
+    """Score everything at once, with no pass over the features: for when they outnumber scores."""
+    softmax, odds, own = _score(queries, keys.T, scale, *choice)
+    if weights is None:
+        return softmax, None
+    slopes = jnp.where(own, -softmax.mass[:, None], odds) * (weights / softmax.normaliser)[:, None]
+    slopes = slopes.astype(keys.dtype)
+    return softmax, Pulls(_product(slopes, keys), _product(slopes.T, queries))
 
 
 def sweep_sampled(
@@ -70,10 +80,13 @@ def sweep_sampled(
         queries, weights, (positives, negatives) = block
         queries = queries.astype(scale.dtype)
         listed = jnp.concatenate([positives[:, None], jnp.maximum(negatives, 0)], axis=1)
-        chosen = jnp.pad(negatives >= 0, ((0, 0), (1, 0)))
+        own, chosen = (
+            jnp.arange(listed.shape[1])[None, :] == 0,
+            jnp.pad(negatives >= 0, ((0, 0), (1, 0))),
+        )
         candidates = keys[listed].astype(scale.dtype)
         products = jnp.einsum("qd,qkd->qk", queries, candidates)
-        softmax, odds = _softmax(products[:, 0], jnp.where(chosen, products, _LEFT_OUT), scale)
+        softmax, odds = _softmax(products, products[:, 0], own, chosen, scale)
         if on_keys is None:
             return None, (softmax, None)
         shares = odds.at[:, 0].set(-softmax.mass) * (weights / softmax.normaliser)[:, None]
@@ -83,10 +96,33 @@ def sweep_sampled(
     return _scan_blocks(step, (queries, weights, choice), keys, scale, None, block_size)
 
 
-def _softmax(positive: Array, products: Array, scale: Array) -> tuple[Softmax, Array]:
-    hardest = products.max(axis=1)
-    odds = jnp.exp((products - jnp.maximum(positive, hardest)[:, None]) * scale)
-    return Softmax((hardest - positive) * scale, odds.sum(axis=1)), odds
+def _product(left: Array, right: Array) -> Array:
+    return jnp.dot(left, right, preferred_element_type=jnp.promote_types(left.dtype, jnp.float32))
+
+
+def _score(
+    queries: Array, columns: Array, scale: Array, rule: Rule, rows: Rows
+) -> tuple[Softmax, Array, Array]:
+    """The softmax over all keys, the odds of the negatives, and where the positives are."""
+    products = _product(queries, columns)
+    positive = products[jnp.arange(len(queries)), rows.positives]
+    # A comparison, since a scatter would stop XLA from writing the odds over the products.
+    own = jnp.arange(columns.shape[1])[None, :] == rows.positives[:, None]
+    return *_softmax(products, positive, own, is_allowed(rule, rows), scale), own
+
+
+def _softmax(
+    products: Array, positive: Array, own: Array, allowed: Array | None, scale: Array
+) -> tuple[Softmax, Array]:
+    """The softmax over the `allowed` keys and the query's `own`, and the odds of its negatives."""
+    # Made from the block, because `grad` would lift a constant out of the scan at full size.
+    fill = jnp.minimum(positive, _LEFT_OUT)[:, None]
+    if allowed is not None:
+        products = jnp.where(allowed, products, fill)
+    peak = jax.lax.stop_gradient(jnp.maximum(products.max(axis=1), positive))
+    odds = odds_of(jnp.where(own, fill, products - peak[:, None]), scale)
+    hits = (positive == peak) & (odds.max(axis=1) < 1)
+    return Softmax((peak - positive) * scale, odds.sum(axis=1), hits), odds
 
 
 def _scan_blocks(

@@ -48,6 +48,12 @@ def test_the_default_call_is_optax_cross_entropy_over_several_blocks():
     assert info_nce(queries, keys) == pytest.approx(float(theirs[0]), rel=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(9, 14, 30), (300, 200, 6)], ids=["wide", "many scores"])
+def test_masks_hold_in_the_sweep_that_a_shape_selects(shape, problem, fused, dense, agree):
+    arguments = problem(0, *shape, "same_group")
+    agree(fused(**arguments), dense(**arguments))
+
+
 def test_the_comparison_catches_a_mask_that_is_ignored(problem, fused, dense, agree):
     arguments = problem(0, 16, 16, 4)
     with pytest.raises(AssertionError):
@@ -100,11 +106,18 @@ def test_what_padding_holds_does_not_matter(problem, fused, dense, agree):
     assert info_nce(**arguments) == pytest.approx(expected.loss)
 
 
-def test_collapsed_features_score_no_hits_and_no_information():
-    loss, metrics = info_nce_with_metrics(np.full((9, 33), 0.3), np.full((9, 33), 0.7))
-    assert loss == pytest.approx(np.log(9))
+@pytest.mark.parametrize("rows", [9, 200])
+def test_scores_too_close_for_the_exponential_to_part_still_give_hits(rows):
+    features = np.eye(rows, dtype=np.float32) * 1e-6
+    assert info_nce_with_metrics(features, features)[1].hits.all()
+
+
+@pytest.mark.parametrize("rows", [9, 200])
+def test_collapsed_features_score_no_hits_and_no_information(rows):
+    loss, metrics = info_nce_with_metrics(np.full((rows, 33), 0.3), np.full((rows, 33), 0.7))
+    assert loss == pytest.approx(np.log(rows))
     assert metrics.accuracy == 0
-    assert metrics.bound == pytest.approx(0, abs=1e-6)
+    assert metrics.bound == pytest.approx(0, abs=1e-6 * np.log(rows))
 
 
 def test_vmap_gives_each_problem_its_own_loss(problem, fused, dense, agree):
@@ -115,19 +128,22 @@ def test_vmap_gives_each_problem_its_own_loss(problem, fused, dense, agree):
         agree(jax.tree.map(lambda leaf, i=i: leaf[i], results), dense(**arguments))
 
 
-def test_second_derivatives_and_those_in_the_weights_are_right(problem):
-    arguments = problem(0, 6, 6, 3)
-    point = arguments["queries"], arguments["keys"], np.linspace(1, 2, 6), 0.7
+@pytest.mark.parametrize(
+    ("rows", "size", "block_size"), [(6, 1, 4), (6, 1e-9, None), (300, 1, 100)]
+)
+def test_second_derivatives_and_those_in_the_weights_are_right(rows, size, block_size, problem):
+    arguments = problem(0, rows, rows, 3)
+    point = size * arguments["queries"], arguments["keys"], np.linspace(1, 2, rows), 0.7
 
     def ours(queries, keys, weights, temperature):
-        return info_nce(queries, keys, temperature=temperature, weights=weights, block_size=4)
+        return info_nce(queries, keys, None, temperature, weights=weights, block_size=block_size)
 
     def plain(queries, keys, weights, temperature):
         losses = -jnp.diag(jax.nn.log_softmax(queries @ keys.T / temperature))
         return jnp.average(losses, weights=weights)
 
     def curvature(loss):
-        return jax.jit(lambda *p: jax.jvp(jax.grad(loss, range(4)), p, p))(*point)
+        return jax.jit(lambda *p: jax.jvp(jax.grad(loss, range(4)), p, (p[1], *p[1:])))(*point)
 
     chex.assert_trees_all_close(curvature(ours), curvature(plain), rtol=1e-4, atol=1e-5)
 
@@ -142,7 +158,12 @@ def test_gradients_take_three_products_and_a_value_takes_one():
     assert products(jax.value_and_grad(info_nce, (0, 1))) == 3
 
 
-def test_the_scores_never_exist_at_once():
-    rows = jax.ShapeDtypeStruct((16384, 128), jnp.float32)
-    compiled = jax.jit(jax.value_and_grad(info_nce, (0, 1))).lower(rows, rows).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 16384**2 * 4 / 10
+@pytest.mark.parametrize("negatives", ["all", "other_groups"])
+def test_only_one_block_of_scores_exists_at_a_time(negatives):
+    def loss(queries, keys):
+        groups = np.arange(16384) // 64
+        return info_nce_with_metrics(queries, keys, key_groups=groups, negatives=negatives)
+
+    rows = jax.ShapeDtypeStruct((16384, 16), jnp.float32)
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(rows, rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 512 * 16384 * 4

@@ -1,0 +1,34 @@
+"""From scores to odds: an exponential that tells ties, and costs half of XLA's on a CPU."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+# 2^f on [0, 1], highest power first: the least relative error, 8.3e-8, with 2^0 held at 1.
+# It stays below 2 at f = 1.
+_POLYNOMIAL = (1.86713005e-3, 9.01703071e-3, 5.57999127e-2, 2.40164444e-1, 6.93151295e-1, 1.0)
+
+
+def odds_of(gaps: Array, scale: Array) -> Array:
+    """exp(scale × gaps) for gaps of at most 0. It is 1 only where the gap is exactly 0."""
+    # XLA spreads the polynomial over threads even when waking them costs more than it saves.
+    if jax.default_backend() == "cpu" and gaps.dtype == jnp.float32 and gaps.size > 2**14:
+        return _power_of_two(gaps * (scale * math.log2(math.e)))
+    odds = jnp.exp(gaps * scale)
+    # No comparison: XLA would write its Booleans to a GPU's memory in a pass of their own.
+    most = 1 + jnp.finfo(odds.dtype).epsneg * jnp.sign(gaps)
+    return odds - jax.lax.stop_gradient(jnp.maximum(odds - most, 0))
+
+
+def _power_of_two(power: Array) -> Array:
+    power = jnp.maximum(power, -127)
+    whole = jnp.floor(power)
+    fraction = power - whole
+    rest = _POLYNOMIAL[0] * fraction + _POLYNOMIAL[1]
+    for coefficient in _POLYNOMIAL[2:]:
+        rest = rest * fraction + coefficient
+    # Adding 2²³ leaves the biased exponent in the low bits. An exponent of 0 spells zero.
+    exponent = jax.lax.bitcast_convert_type(whole + (127 + 2**23), jnp.int32)
+    return rest * jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
