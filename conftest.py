@@ -7,10 +7,20 @@ import pytest
 from jaxtyping import install_import_hook
 
 import tests.shapes  # noqa: F401  (the hook finds it by name)
+from tests.accelerators import Accelerator
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 install_import_hook(["jaxbayes", "jaxcpc"], "tests.shapes.check")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile", action="store_true", help="compile for an H100 and a TPU v5e")
+
+
+@pytest.fixture(params=[pytest.param(p, marks=pytest.mark.accelerator) for p in ("cuda", "tpu")])
+def accelerator(request):
+    return Accelerator(request.param, request.config.getoption("--compile"))
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,17 @@ def fits_gpu(dtype: Any, features: int) -> bool:
     return dtype == jnp.bfloat16 and features <= 512
 
 
+def most_on_tpu(dtype: Any) -> int:
+    """How many features the smallest tile can hold in the 16 MB that a TPU lends a kernel."""
+    return 4096 if dtype == jnp.bfloat16 else 2048
+
+
+def tpu_tile(dtype: Any, features: int) -> int:
+    """The rows of a tile. Larger ones get half the features' room, as their scores take more."""
+    fitting = (rows for rows in (512, 256) if rows * features <= 64 * most_on_tpu(dtype))
+    return next(fitting, 128)
+
+
 def sweep_tiles(
     queries: Array,
     keys: Array,

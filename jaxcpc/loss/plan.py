@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxcpc.loss.checks import Inputs
 from jaxcpc.loss.fused import Pulls, Softmax
-from jaxcpc.loss.kernels import fits_gpu, sweep_tiles
+from jaxcpc.loss.kernels import fits_gpu, most_on_tpu, sweep_tiles, tpu_tile
 from jaxcpc.loss.sweeps import sweep_all, sweep_sampled, sweep_whole
 
 Implementation = Literal["xla", "pallas"]
@@ -51,8 +51,8 @@ def make_plan(
     # float16 is widened: a query times weight ÷ normaliser would underflow in it.
     narrow = given if given == jnp.bfloat16 else dtype
     if implementation == "pallas":
-        _check_kernels_fit(given, features, num_negatives)
-        return Plan(sweep_tiles, block_size or (512 if features <= 512 else 256), dtype, narrow)
+        _check_kernels_fit(narrow, features, num_negatives)
+        return Plan(sweep_tiles, block_size or tpu_tile(narrow, features), dtype, narrow)
 
     operand_dtype = dtype if on_cpu else narrow
     if num_negatives is not None:
@@ -74,6 +74,10 @@ def _check_kernels_fit(dtype: Any, features: int, num_negatives: int | None) -> 
         problem = "work in 32 bits, but jax_enable_x64 is on"
     elif jax.default_backend() == "gpu" and not fits_gpu(dtype, features):
         problem = f"take at most 512 bfloat16 features on a GPU, not {features} of {dtype}"
+    elif jax.default_backend() == "tpu" and features > most_on_tpu(dtype):
+        problem = (
+            f"take at most {most_on_tpu(dtype):,} features of {dtype} on a TPU, not {features:,}"
+        )
     else:
         return
     raise ValueError(f'The Pallas kernels {problem}. Use implementation="xla".')

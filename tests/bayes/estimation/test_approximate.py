@@ -78,9 +78,8 @@ def test_a_discrete_parameter_is_refused_by_name():
         jb.laplace(KEY, lambda p: 0.0, {"k": 1}, supports={"k": jb.discrete})
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_variational_stage_lowers_for_accelerators(platform):
+def test_a_variational_stage_lowers_for_accelerators(accelerator):
     stage = jax.jit(lambda *args: approximate._stage(lambda x, _: gaussian(x), *args, None)[1])
     root = jnp.eye(3)
     args = Gaussian(jnp.zeros(3), root), root, jnp.zeros((5, 8, 3))
-    assert jax.export.export(stage, platforms=[platform])(*args).platforms == (platform,)
+    assert accelerator.lower(stage, *args).platforms == (accelerator.platform,)

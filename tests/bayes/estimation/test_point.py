@@ -285,8 +285,7 @@ def test_names_stay_text_in_a_notebook():
     assert "<b>" not in estimate._repr_html_() and "<b>$x$" in repr(estimate)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_search_lowers_for_accelerators(platform):
+def test_the_search_lowers_for_accelerators(accelerator):
     search = jax.jit(lambda d: jb.mle(LINEAR, START, data=d, restarts=2, batch_size=64).params)
-    exported = jax.export.export(search, platforms=[platform])(uncentred("linear"))
+    exported = accelerator.lower(search, uncentred("linear"))
     assert "precision = [HIGHEST, HIGHEST]" in exported.mlir_module()

@@ -96,12 +96,11 @@ def test_a_fit_from_another_model_is_noticed(problem):
         jb.log_predictive(problem.model, jb.Fit(draws | {"extra": draws["variance"]}), NEW)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_running_average_lowers_for_accelerators(platform):
+def test_the_running_average_lowers_for_accelerators(accelerator):
     program = jax.jit(lambda *args: predictive._accumulate(NORMAL.log_likelihood, *args))
     rows, draws = jnp.zeros(5), jnp.zeros(3)
-    exported = jax.export.export(program, platforms=[platform])((rows, rows), draws, draws, rows)
-    assert exported.platforms == (platform,)
+    exported = accelerator.lower(program, (rows, rows), draws, draws, rows)
+    assert exported.platforms == (accelerator.platform,)
 
 
 @pytest.mark.slow

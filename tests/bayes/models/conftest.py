@@ -53,17 +53,15 @@ def largest_drift():
 
 
 @pytest.fixture
-def lower_for(monkeypatch):
+def lower_for(accelerator, monkeypatch):
     """The text of two chains' sweeps, traced as on an accelerator and lowered for one."""
 
-    def lower(platform, kernel, data, position):
+    def lower(kernel, data, position):
         keys = jax.random.split(jax.random.key(0), 2)
         chains = jax.vmap(lambda key, data: advance(kernel, key, data, position, 2), (0, None))
         with monkeypatch.context() as patch:
-            patch.setattr(jax, "default_backend", lambda: "gpu")
-            text = jax.export.export(jax.jit(chains), platforms=[platform])(
-                keys, data
-            ).mlir_module()
+            patch.setattr(jax, "default_backend", lambda: accelerator.backend)
+            text = accelerator.lower(chains, keys, data).mlir_module()
         assert "xla_cpu_small_call" not in text and "callback" not in text
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
         assert all("HIGHEST" in line for line in products)

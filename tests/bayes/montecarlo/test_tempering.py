@@ -75,13 +75,12 @@ def test_a_plain_density_needs_the_proposals_density():
         jb.smc(KEY, mixture, WIDE[0])
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_step_lowers_for_accelerators(platform):
+def test_a_step_lowers_for_accelerators(accelerator):
     def step(positions):
         fixed = kernels.hmc(), lambda args: mixture, 4
         return population._step(*fixed, 0, *population._init(*fixed, positions, None), None)[
             0
         ].point
 
-    exported = jax.export.export(jax.jit(step), platforms=[platform])(jnp.zeros((8, 2)))
-    assert exported.platforms == (platform,)
+    exported = accelerator.lower(step, jnp.zeros((8, 2)))
+    assert exported.platforms == (accelerator.platform,)

@@ -156,7 +156,7 @@ def test_the_default_follows_the_size(hidden, rows, expected):
     ],
     ids=lambda kernel: type(kernel).__name__,
 )
-def test_kernels_lower_for_accelerators(kernel):
+def test_kernels_lower_for_accelerators(kernel, accelerator):
     task = prepare(nn.MLP(2, [4], 1, rngs=nnx.Rngs(0)), X, Y)
     start = np.tile(task.start, (3, 2 if isinstance(kernel, EvidenceBound) else 1))
 
@@ -165,5 +165,5 @@ def test_kernels_lower_for_accelerators(kernel):
         return kernel.step(KEY, target, kernel.init(target, position))[0].position
 
     program = jax.jit(lambda start: jax.vmap(step, (None, 0))(task.data, start))
-    exported = jax.export.export(program, platforms=["cuda", "tpu"])(start)
+    exported = accelerator.lower(program, start)
     assert exported.out_avals[0].shape == start.shape

@@ -158,7 +158,7 @@ def test_a_truncated_file_is_refused(tmp_path_factory, length):
 
 
 @pytest.mark.parametrize("name", ["lstm", "transformer", "bert"])
-def test_predictions_and_gradients_lower_for_accelerators(name):
+def test_predictions_and_gradients_lower_for_accelerators(name, accelerator):
     rngs, small = nnx.Rngs(0), {"width": 8, "layers": 1, "heads": 2}
     module = {
         "lstm": lambda: nn.LSTM(20, [4], 3, tokens=True, rngs=rngs),
@@ -175,5 +175,5 @@ def test_predictions_and_gradients_lower_for_accelerators(name):
         outputs = predictor._distributions(objective.forward, objective.likelihood, *draws)
         return outputs[0], jax.grad(objective)(weights[0], data)
 
-    exported = jax.export.export(jax.jit(both), platforms=["cuda", "tpu"])(task.start[None])
+    exported = accelerator.lower(both, task.start[None])
     assert [value.shape for value in exported.out_avals] == [(1, 4, 3), task.start.shape]

@@ -84,9 +84,9 @@ def test_only_known_operations_go_into_a_native_function():
 
 
 @pytest.mark.parametrize("kernel", [jb.nuts(), jb.gibbs({"a": jb.hmc(), "b": jb.random_walk()})])
-def test_the_vmapped_programs_lower_for_accelerators(kernel, monkeypatch):
+def test_the_vmapped_programs_lower_for_accelerators(kernel, accelerator, monkeypatch):
     def export(self, function, shared, own):
-        exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(shared, own)
+        exported = accelerator.lower(function, shared, own)
         raise InterruptedError(exported.mlir_module())
 
     monkeypatch.setattr(placement.Placement, "lower", export)

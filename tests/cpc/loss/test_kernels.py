@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,25 +52,39 @@ def test_the_gpu_kernel_matches_the_dense_loss_when_interpreted(
     agree(result, expected, tolerance=0.01)
 
 
-@pytest.mark.parametrize(("platform", "call"), [("tpu", "tpu_custom_call"), ("cuda", "mosaic_gpu")])
-def test_the_kernels_lower(platform, call):
+@pytest.fixture
+def chosen(accelerator, monkeypatch):
+    """The accelerator, with the loss planned for it."""
+    monkeypatch.setattr(jax, "default_backend", lambda: accelerator.backend)
+    return accelerator
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [(jnp.bfloat16, 64), (jnp.bfloat16, 512), (jnp.bfloat16, 4096)]
+    + [(jnp.float32, features) for features in (256, 512, 2048)],
+)
+def test_the_kernels_lower_or_refuse(dtype, features, chosen):
     def loss(queries, keys, groups):
         return info_nce(
             queries, keys, key_groups=groups, negatives="other_groups", implementation="pallas"
         )
 
-    rows, groups = jax.ShapeDtypeStruct((65536, 512), jnp.bfloat16), np.zeros(65536, np.int32)
-    exported = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=[platform])
-    assert exported(rows, rows, groups).mlir_module().count(call) >= 2
+    rows, groups = jax.ShapeDtypeStruct((65536, features), dtype), np.zeros(65536, np.int32)
+    lower = partial(chosen.lower, jax.grad(loss, (0, 1)), rows, rows, groups)
+    if chosen.platform == "tpu":
+        assert lower().mlir_module().count("tpu_custom_call") >= 2
+    elif dtype == jnp.bfloat16 and features <= 512:
+        assert lower().mlir_module().count("mosaic_gpu") >= 2
+    else:
+        with pytest.raises(ValueError, match="bfloat16 features on a GPU"):
+            lower()
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize(("dtype", "operands"), [(jnp.bfloat16, "bf16"), (jnp.float32, "f32")])
-def test_the_xla_sweep_lowers_without_rounding_its_products(platform, dtype, operands, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: {"cuda": "gpu"}.get(platform, platform))
+def test_the_xla_sweep_lowers_without_rounding_its_products(dtype, operands, chosen):
     rows = jax.ShapeDtypeStruct((65536, 512), dtype)
-    exported = jax.export.export(jax.jit(jax.grad(info_nce, (0, 1))), platforms=[platform])
-    module = exported(rows, rows).mlir_module()
+    module = chosen.lower(jax.grad(info_nce, (0, 1)), rows, rows).mlir_module()
     products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) == 3
     for line in products:
@@ -76,10 +92,19 @@ def test_the_xla_sweep_lowers_without_rounding_its_products(platform, dtype, ope
         assert ("HIGHEST" in line) == (operands == "f32")
 
 
+@pytest.mark.parametrize("size", [2**16, 2**20])
+def test_a_large_loss_needs_under_a_gigabyte_for_each_65536_rows(size, chosen):
+    if not chosen.compiles:
+        pytest.skip("needs the vendors' compilers: run `make test-compilers`")
+    rows = jax.ShapeDtypeStruct((size, 512), jnp.bfloat16)
+    program = chosen.compile(jax.value_and_grad(info_nce, (0, 1)), rows, rows)
+    assert program.memory_analysis().temp_size_in_bytes < 1e9 * size / 2**16
+
+
 def test_what_the_kernels_cannot_do_is_refused(monkeypatch):
     rows = np.eye(4)
     with pytest.raises(ValueError, match="cannot sample"):
         info_nce(rows, rows, num_negatives=2, key=jax.random.key(0), implementation="pallas")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with pytest.raises(ValueError, match="bfloat16 features on a GPU"):
-        info_nce(rows, rows, implementation="pallas")
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with pytest.raises(ValueError, match="at most 2,048 features"):
+        info_nce(np.ones((4, 2049)), np.ones((4, 2049)), implementation="pallas")

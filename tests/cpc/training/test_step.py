@@ -82,10 +82,10 @@ def test_bfloat16_keeps_float32_weights_and_nearly_the_same_loss():
     ],
     ids=["audio", "image", "text"],
 )
-def test_the_step_lowers_for_gpus_and_tpus(build, batch, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_the_step_lowers_for_gpus_and_tpus(build, batch, accelerator, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: accelerator.backend)
     state, step = jaxcpc.make_step(KEY, build(nnx.Rngs(0)), optax.sgd(0.1), dtype="bfloat16")
-    program = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(state, batch)
+    program = accelerator.lower(step, state, batch)
     assert "stablehlo.convolution" in program.mlir_module()
     assert "callback" not in program.mlir_module()
 

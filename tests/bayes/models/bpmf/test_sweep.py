@@ -119,7 +119,6 @@ def test_no_array_of_all_rows_is_copied_for_each_row(largest_copy_in_native_loop
     assert largest_copy_in_native_loops(bpmf.gibbs(), data, start) < 5000
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_it_lowers_for_accelerators(lower_for, platform):
+def test_it_lowers_for_accelerators(lower_for):
     data, start = bpmf.prepare(KEY, USERS, ITEMS, np.ones(5))
-    assert "dot_general" in lower_for(platform, bpmf.gibbs(), data, start)
+    assert "dot_general" in lower_for(bpmf.gibbs(), data, start)

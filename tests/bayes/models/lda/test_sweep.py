@@ -95,7 +95,6 @@ def test_no_table_is_copied_for_each_token(largest_copy_in_native_loops):
     assert largest_copy_in_native_loops(lda.gibbs(), data, start) <= 104
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_it_lowers_for_accelerators(lower_for, platform):
+def test_it_lowers_for_accelerators(lower_for):
     data, start = lda.prepare(KEY, np.ones((300, 400), int))
-    assert "scatter" in lower_for(platform, lda.gibbs(learn_alpha=True), data, start)
+    assert "scatter" in lower_for(lda.gibbs(learn_alpha=True), data, start)

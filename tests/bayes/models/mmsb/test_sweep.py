@@ -118,8 +118,7 @@ def test_no_array_of_all_nodes_is_copied_for_each_node(largest_copy_in_native_lo
     assert largest_copy_in_native_loops(mmsb.gibbs(), data, start) < 3000
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("link", ["poisson", "bernoulli"])
-def test_it_lowers_for_accelerators(lower_for, platform, link):
+def test_it_lowers_for_accelerators(lower_for, link):
     data, start = mmsb.prepare(KEY, np.c_[:9, 1:10], num_groups=3, link=link)
-    assert "dot_general" in lower_for(platform, mmsb.gibbs(), data, start)
+    assert "dot_general" in lower_for(mmsb.gibbs(), data, start)
