@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.target.inputs import on_cpu
 from jaxbayes.target.trees import Array, row
 
 RANK_BLOCK = 8
-"""Directions are applied this many at a time, so that unused ones cost nothing."""
+"""A CPU applies directions this many at a time, so that unused ones cost nothing."""
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -38,11 +39,16 @@ class LowRank(NamedTuple):
     directions: Array
     """(most blocks, RANK_BLOCK, size), orthonormal or zero."""
     stretch: Array
+    """1 for a direction that does not count."""
     blocks: Array
 
     def apply(self, vector: Array, inverse: bool) -> Array:
         stretch = 1 / self.stretch if inverse else self.stretch
-        return _stretched(self._replace(stretch=stretch), vector)
+        if on_cpu():
+            return _stretched(self._replace(stretch=stretch), vector)
+        # A GPU asks the host at each turn of a loop, which costs more than the unused directions.
+        directions = self.directions.reshape(-1, len(vector))
+        return vector + _dot((stretch.ravel() - 1) * _dot(directions, vector), directions)
 
 
 @jax.custom_vjp

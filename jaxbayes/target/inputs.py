@@ -15,6 +15,12 @@ def float_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def on_cpu() -> bool:
+    """Whether programs traced now are meant for a CPU."""
+    device = jax.default_device.value
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, or an error that names the argument."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:

@@ -11,10 +11,9 @@ from jaxbayes.models.bpmf.ratings import as_columns
 from jaxbayes.models.bpmf.result import Fit
 from jaxbayes.models.bpmf.sweep import Ratings, State, gibbs
 from jaxbayes.models.common import ids, running
-from jaxbayes.models.common.loops import on_cpu
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.results.storage import PathLike
-from jaxbayes.target.inputs import float_dtype, whole_number
+from jaxbayes.target.inputs import float_dtype, on_cpu, whole_number
 from jaxbayes.target.keys import host_generator
 
 

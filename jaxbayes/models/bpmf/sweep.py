@@ -17,8 +17,8 @@ from jax import Array
 from jaxbayes.models.bpmf import rows
 from jaxbayes.models.bpmf.rows import Side
 from jaxbayes.models.common.blocks import data_of, names_in, restrict, whole_of
-from jaxbayes.models.common.loops import on_cpu
 from jaxbayes.models.common.noise import Stream, stream
+from jaxbayes.target.inputs import on_cpu
 
 MEAN_WEIGHT = 2.0
 EXTRA_FREEDOM = 2

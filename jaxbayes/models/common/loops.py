@@ -15,13 +15,8 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxbayes.target.inputs import on_cpu
 from jaxbayes.target.trees import row
-
-
-def on_cpu() -> bool:
-    """Whether programs traced now are meant for a CPU."""
-    device = jax.default_device.value
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
 def native(loop: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxbayes.models.common.loops import native, on_cpu
+from jaxbayes.models.common.loops import native
+from jaxbayes.target.inputs import on_cpu
 from jaxbayes.target.trees import row, set_row
 
 _FEW = 2**12

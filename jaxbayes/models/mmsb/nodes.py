@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import dot, native, on_cpu
+from jaxbayes.models.common.loops import dot, native
+from jaxbayes.target.inputs import on_cpu
 from jaxbayes.target.trees import row, set_row
 
 LEAST_DEGREE = 1e-12

@@ -36,8 +36,9 @@ def test_strong_directions_are_found_in_high_dimension_and_noise_is_not():
     assert not len(geometry.estimate(draws, gradients, np.full(400, 1e6), 64).stretch)
 
 
-@pytest.mark.parametrize("size", [5, 60])
-def test_the_compiled_metric_is_the_same_map(size):
+@pytest.mark.parametrize(("size", "backend"), [(5, "cpu"), (60, "cpu"), (60, "gpu")])
+def test_the_compiled_metric_is_the_same_map(size, backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
     draws, gradients, _ = gaussian(size, 4 * size, np.array([9, 0.1, 4]))
     shape = geometry.estimate(draws, gradients, np.full(size, 1e6), size)
     metric = geometry.to_metric(shape, size, np.dtype("f4"))

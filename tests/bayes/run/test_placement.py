@@ -83,17 +83,23 @@ def test_only_known_operations_go_into_a_native_function():
     assert not found(jnp.sum, 10**6).small
 
 
-@pytest.mark.parametrize("kernel", [jb.nuts(), jb.gibbs({"a": jb.hmc(), "b": jb.random_walk()})])
-def test_the_vmapped_programs_lower_for_accelerators(kernel, accelerator, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "loops"),
+    [(jb.nuts(), 1), (jb.hmc(), 3), (jb.gibbs({"a": jb.hmc(), "b": jb.random_walk()}), 3)],
+    ids=["ticks", "draws, thinning and leapfrog", "gibbs"],
+)
+def test_the_vmapped_programs_lower_with_no_inner_loop(kernel, loops, accelerator, monkeypatch):
     def export(self, function, shared, own):
         exported = accelerator.lower(function, shared, own)
         raise InterruptedError(exported.mlir_module())
 
     monkeypatch.setattr(placement.Placement, "lower", export)
+    monkeypatch.setattr(jax, "default_backend", lambda: accelerator.backend)
     init, options = {"a": np.zeros(60), "b": 0}, {"chains": 64, "devices": jax.devices()[:1]}
     with pytest.raises(InterruptedError, match=r"stablehlo\.while") as stopped:
         jb.sample(KEY, lambda p: -p["a"] @ p["a"] - p["b"] ** 2, init, kernel=kernel, **options)
     assert "callback" not in str(stopped.value)
+    assert str(stopped.value).count("stablehlo.while") == loops
 
 
 HOST = """
