@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-manual test-slow lint bench docs
+.PHONY: demo test test-manual test-slow test-compilers lint bench docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,12 @@ test-manual: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+# The CUDA and TPU compilers take gigabytes, so they get an environment of their own.
+test-compilers:
+	$(MAKE) VENV=$(VENV)-compilers $(VENV)-compilers/installed
+	$(VENV)-compilers/bin/pip install --quiet "jax[cuda13,tpu]"
+	JAX_PLATFORMS=cpu $(VENV)-compilers/bin/pytest -m accelerator --compile $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -32,6 +32,12 @@ def shared():
 
 
 @pytest.fixture
+def four_devices():
+    if jax.device_count() < 4:
+        pytest.skip("needs four devices: JAX_PLATFORMS=cpu simulates them")
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

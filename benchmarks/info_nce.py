@@ -1,11 +1,12 @@
 """The fused InfoNCE loss with gradients, against dense Optax, PyTorch and its own three products.
 
 The floor is 6 Q N D operations at the best rate that a large square product reaches here, in XLA
-or in PyTorch. Contenders take turns, and each keeps its best round.
+or in PyTorch, just before or after each size. Contenders take turns, and each keeps its best round.
 """
 
 import argparse
 import importlib.util
+import math
 import statistics
 import sys
 import time
@@ -21,7 +22,7 @@ from scipy.special import softmax
 from benchmarks.suite.tables import table
 from jaxcpc.loss import info_nce
 
-SMALL = [(64, 64), (256, 128), (1024, 128)]
+SMALL = [(64, 64), (256, 128), (256, 512), (1024, 128)]
 LARGE = [(n, d) for n in (4096, 16384, 32768) for d in (64, 128, 512)]
 _TEMPERATURE = 0.1
 
@@ -29,6 +30,18 @@ _TEMPERATURE = 0.1
 def _dense(queries: jax.Array, keys: jax.Array) -> jax.Array:
     scores = jnp.dot(queries / _TEMPERATURE, keys.T, preferred_element_type=jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(keys))).mean()
+
+
+@jax.jit
+def _products(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The loss's three products in blocks of 512 queries, with no softmax between them."""
+
+    def step(total: jax.Array, block: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scores = block @ keys.T
+        return total + jax.lax.optimization_barrier(block.T) @ scores, scores @ keys
+
+    blocks = queries.reshape(-1, math.gcd(len(queries), 512), queries.shape[1])
+    return jax.lax.scan(step, jnp.zeros_like(keys.T), blocks)
 
 
 def _compiled(loss: Callable, *arrays: jax.Array) -> tuple[Callable[[], Any], float]:
@@ -85,7 +98,7 @@ def best_rate(dtype: str) -> float:
     calls = {"xla": lambda: product(matrix, matrix).block_until_ready()}
     if tensors := _torch_tensors(matrix):
         calls["torch"] = lambda: (tensors[0] @ tensors[0])[0, 0].item()
-    return 2 * size**3 / min(race(calls, 2)[0].values())
+    return 2 * size**3 / min(race(calls, 1)[0].values())
 
 
 def _check(results: dict[str, Any], queries: jax.Array, keys: jax.Array) -> None:
@@ -105,7 +118,7 @@ def _check(results: dict[str, Any], queries: jax.Array, keys: jax.Array) -> None
             sys.exit(f"The fused loss is wrong at {queries.shape}, so its time does not count.")
 
 
-def measure(size: int, features: int, given: argparse.Namespace, rate: float) -> list[Any]:
+def measure(size: int, features: int, given: argparse.Namespace) -> list[Any]:
     """One row of the table."""
     rows = np.random.default_rng(0).normal(size=(2, size, features)) / features**0.5
     queries, keys = (jnp.asarray(side, given.dtype) for side in rows)
@@ -115,16 +128,19 @@ def measure(size: int, features: int, given: argparse.Namespace, rate: float) ->
 
     ours, memory = _compiled(fused, queries, keys)
     dense, dense_memory = _compiled(_dense, queries, keys)
-    calls = {"ours": ours}
+    calls = {"ours": ours, "products": lambda: jax.block_until_ready(_products(queries, keys))}
+    _products.lower(queries, keys).compile()
     if dense_memory <= given.most_gb * 2**10:
         calls["dense"] = dense
         if tensors := _torch_tensors(queries, keys):
             calls["torch"] = _torch_loss(*tensors)
+    rate = best_rate(given.dtype)
     best, results = race(calls, given.patience if size >= 4096 else given.patience / 5)
     _check(results, queries, keys)
     gains = [best[name] / best["ours"] if name in best else None for name in ("dense", "torch")]
-    floor = 6 * size**2 * features / rate
-    return [size, features, best["ours"] * 1e3, *gains, best["ours"] / floor, memory, dense_memory]
+    rate = max(rate, best_rate(given.dtype))
+    floors = [best[name] * rate / (6 * size**2 * features) for name in ("ours", "products")]
+    return [size, features, best["ours"] * 1e3, *gains, *floors, rate / 1e9, memory, dense_memory]
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -148,13 +164,11 @@ def main() -> None:
         print("Skipping PyTorch, which is missing or cannot use this device.\n")
     if given.dtype == "float32":  # Ours does not round products to TF32, so the peers must not.
         jax.config.update("jax_default_matmul_precision", "highest")
-    rate = best_rate(given.dtype)
     sizes = given.sizes or SMALL + (LARGE[:2] if given.quick else LARGE)
-    rows = [measure(size, features, given, rate) for size, features in sizes]
+    rows = [measure(size, features, given) for size, features in sizes]
     header = ["Q = N", "D", "ours ms", "× dense Optax", "× PyTorch", "ours ÷ floor"]
-    print(table([*header, "ours MB", "dense MB"], rows))
-    device = jax.devices()[0].device_kind
-    print(f"{given.dtype} on {device}; the floor is at {rate / 1e9:,.0f} GFLOP/s.")
+    print(table([*header, "products ÷ floor", "GFLOP/s", "ours MB", "dense MB"], rows))
+    print(f"{given.dtype} on {jax.devices()[0].device_kind}.")
     for column in 3, 4:
         if gains := [row[column] for row in rows if row[0] >= 4096 and row[column]]:
             mean = statistics.geometric_mean(gains)

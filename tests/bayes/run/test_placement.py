@@ -25,11 +25,13 @@ def assert_right(fit):
 
 
 @pytest.mark.parametrize(("chains", "used"), [(1, 1), (4, 4), (5, 3), (8, 4), (64, 4)])
+@pytest.mark.usefixtures("four_devices")
 def test_chains_take_as_many_devices_as_help(chains, used):
     assert placement.Placement.choose(chains, None, None).mesh.size == used
 
 
 @pytest.mark.parametrize("kernel", [None, jb.mala()])
+@pytest.mark.usefixtures("four_devices")
 def test_chains_that_do_not_divide_among_devices_are_all_their_own(kernel):
     fit = jb.sample(KEY, location, 0, data=Y, chains=5, kernel=kernel)
     assert_right(fit)
@@ -65,6 +67,7 @@ def test_many_chains_share_one_metric_and_a_buffer_of_bounded_size(kernel, monke
     assert stopped.value.args[0] < 4096 * 40 * 40 / 2
 
 
+@pytest.mark.usefixtures("four_devices")
 def test_sharded_data_gives_the_same_posterior():
     data = jb.shard(Y)
     assert {piece.data.shape for piece in data.addressable_shards} == {(16,)}

@@ -6,6 +6,8 @@ from jax.sharding import AxisType, PartitionSpec
 
 from jaxcpc.loss import info_nce, info_nce_with_metrics
 
+pytestmark = pytest.mark.usefixtures("four_devices")
+
 
 def spread(step, mode, devices):
     """Run step(shared, sharded) on several devices; every result must be replicated."""

@@ -25,6 +25,7 @@ def test_the_tpu_kernel_matches_the_dense_loss_when_interpreted(
     agree(fused(**extreme, **options), dense(**extreme), tolerance=2e-3)
 
 
+@pytest.mark.usefixtures("four_devices")
 def test_the_kernel_matches_xla_without_gradients_and_across_devices():
     queries, keys = np.random.default_rng(0).normal(size=(2, 2, 20, 6))
     loss = jax.pmap(lambda q, k: info_nce(q, k, axis_name="i", implementation="pallas"), "i")

@@ -44,6 +44,7 @@ def reference():
 
 
 @pytest.mark.parametrize(("count", "how"), [(2, "pmap"), (4, "shard_map")])
+@pytest.mark.usefixtures("four_devices")
 def test_the_update_does_not_depend_on_the_devices(count, how):
     result = on_devices(count, how, small_audio(), WAVES, LENGTHS)
     chex.assert_trees_all_close(result, reference(), atol=2e-5, rtol=1e-4)

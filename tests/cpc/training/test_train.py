@@ -125,6 +125,7 @@ def test_a_folder_in_use_or_of_other_files_is_refused(finished, tmp_path):
         train(checkpoint=finished[0])
 
 
+@pytest.mark.usefixtures("four_devices")
 def test_a_batch_that_four_devices_cannot_share_evenly_trains_the_same(finished):
     run = train(devices=None)
     losses = [[row["loss"] for row in each.history[:4]] for each in (run, finished[1])]
