@@ -56,7 +56,8 @@ class Accelerator:
         return exported
 
     def compile(self, function, *arguments):
-        sharding = jax.sharding.SingleDeviceSharding(_absent_device(self.platform))
+        mesh = jax.sharding.Mesh([_absent_device(self.platform)], ("device",))
+        sharding = jax.NamedSharding(mesh, jax.P())
         shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
             jax.eval_shape(lambda *same: same, *arguments),
