@@ -80,10 +80,8 @@ def sweep_sampled(
         queries, weights, (positives, negatives) = block
         queries = queries.astype(scale.dtype)
         listed = jnp.concatenate([positives[:, None], jnp.maximum(negatives, 0)], axis=1)
-        own, chosen = (
-            jnp.arange(listed.shape[1])[None, :] == 0,
-            jnp.pad(negatives >= 0, ((0, 0), (1, 0))),
-        )
+        own = jnp.arange(listed.shape[1])[None, :] == 0
+        chosen = jnp.pad(negatives >= 0, ((0, 0), (1, 0)))
         candidates = keys[listed].astype(scale.dtype)
         products = jnp.einsum("qd,qkd->qk", queries, candidates)
         softmax, odds = _softmax(products, products[:, 0], own, chosen, scale)

@@ -77,17 +77,20 @@ def test_half_precision_accumulates_in_float32(dtype, fused, dense, agree):
 
 
 @pytest.mark.parametrize(("size", "temperature"), [(50, 1.0), (1, 0.001), (50, 0.001)])
-def test_extreme_scores_stay_right(size, temperature, problem, fused, dense, agree):
-    arguments = problem(1, 16, 16, 4) | {"temperature": temperature}
+@pytest.mark.parametrize("rows", [16, 200])
+def test_extreme_scores_stay_right(rows, size, temperature, problem, fused, dense, agree):
+    arguments = problem(1, rows, rows, 4) | {"temperature": temperature}
     arguments["queries"] *= size
     arguments["keys"] *= size
     agree(fused(**arguments), dense(**arguments), tolerance=1e-3)
 
 
-def test_a_loss_near_zero_keeps_its_digits(fused):
-    result = fused(np.eye(4, dtype=np.float32), np.eye(4, dtype=np.float32), None, 0.025)
-    assert result["loss"] == pytest.approx(3 * np.exp(-40), rel=1e-4, abs=0)
-    assert result["gradients"][2] == pytest.approx(4800 * np.exp(-40), rel=1e-4, abs=0)
+@pytest.mark.parametrize("rows", [4, 200])
+def test_a_loss_near_zero_keeps_its_digits(rows, fused):
+    features, loss = np.eye(rows, dtype=np.float32), (rows - 1) * np.exp(-40)
+    result = fused(features, features, None, 0.025)
+    assert result["loss"] == pytest.approx(loss, rel=1e-4, abs=0)
+    assert result["gradients"][2] == pytest.approx(1600 * loss, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize("nothing", [{"key_mask": np.zeros(16, bool)}, {"weights": np.zeros(16)}])
