@@ -8,7 +8,7 @@ from examples import likelihood_free
 
 def errors():
     """Of the learnt means, in exact sds, and of the learnt sds, as a share."""
-    draws = likelihood_free.learn_posterior(jax.random.key(1), steps=1500).draws.reshape(-1, 2)
+    draws = likelihood_free.learn_posterior(jax.random.key(1), steps=6000).draws.reshape(-1, 2)
     grid, shares = likelihood_free.exact_posterior()
     mean = np.sum(grid * shares, (1, 2))
     sd = np.sqrt(np.sum(grid**2 * shares, (1, 2)) - mean**2)
