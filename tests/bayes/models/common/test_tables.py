@@ -36,7 +36,7 @@ def file(tmp_path_factory):
         ",a,b,c\n0,1,10,3.5\n1,2,20,4\n2,3,10,0.5\n",
         "sep=;\nuser;item;rating;;\n1.0;10;3.5;;\n2.0;20;4;;\n3.0;10;5e-1;;\n",
         "1,10,3.5\r2,20,4\r3,10,0.5\r".encode("utf-16"),
-        gzip.compress(b"user,item,rating\n1,10,3.5\nuser,item,rating\n2,20,4\n3,10,0.5\n"),
+        gzip.compress(b"user,item,rating\n1,10,3.5\nuser,item,rating\n2,20,4\n3,10,0.5\n", mtime=0),
     ],
 )
 def test_ratings_as_people_save_them_read_like_a_clean_file(file, content):
@@ -78,7 +78,7 @@ def test_edge_lists(file, content, pairs):
         (read_ratings, 'u,i,r\n1,"2,3\n', "line 2: a quote is never closed"),
         (read_ratings, "user,item,rating\n", "no rows"),
         (read_ratings, b"PK\x03\x04\x00\x00", "not a text file"),
-        (read_ratings, gzip.compress(b"1,2,3\n" * 99)[:-9], "truncated"),
+        (read_ratings, gzip.compress(b"1,2,3\n" * 99, mtime=0)[:-9], "truncated"),
         (read_edges, "left,right\nann,bo\nbo,cy\n", "line 1: .* header=True or header=False"),
         (read_edges, "from,to\nann,bo\n#jax,ann\n", "line 3: .* a comment or a row"),
         (read_edges, "1\n2\n", "Pass separator="),
