@@ -120,7 +120,7 @@ def test_collapsed_features_score_no_hits_and_no_information(rows):
     loss, metrics = info_nce_with_metrics(np.full((rows, 33), 0.3), np.full((rows, 33), 0.7))
     assert loss == pytest.approx(np.log(rows))
     assert metrics.accuracy == 0
-    assert metrics.bound == pytest.approx(0, abs=1e-6 * np.log(rows))
+    assert metrics.bound == pytest.approx(0, abs=1e-6)
 
 
 def test_vmap_gives_each_problem_its_own_loss(problem, fused, dense, agree):
@@ -151,14 +151,20 @@ def test_second_derivatives_and_those_in_the_weights_are_right(rows, size, block
     chex.assert_trees_all_close(curvature(ours), curvature(plain), rtol=1e-4, atol=1e-5)
 
 
-def test_gradients_take_three_products_and_a_value_takes_one():
+@pytest.mark.parametrize("shape", [(8, 4), (64, 4)], ids=["whole", "in blocks"])
+def test_gradients_take_three_products_and_a_value_takes_one(shape):
     def products(function):
-        return (
-            jax.jit(function).lower(np.ones((8, 4)), np.ones((8, 4))).as_text().count("dot_general")
-        )
+        rows = np.ones(shape)
+        return jax.jit(function).lower(rows, rows).as_text().count("dot_general")
 
     assert products(info_nce) == 1
     assert products(jax.value_and_grad(info_nce, (0, 1))) == 3
+
+
+def test_the_scores_never_exist_at_once():
+    rows = jax.ShapeDtypeStruct((16384, 128), jnp.float32)
+    compiled = jax.jit(jax.value_and_grad(info_nce, (0, 1))).lower(rows, rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16384**2 * 4 / 10
 
 
 @pytest.mark.parametrize("negatives", ["all", "other_groups"])
