@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxcpc.evaluation.few_labels import Classifier, fine_tune
     from jaxcpc.evaluation.linear import Probe, probe
     from jaxcpc.information import mutual_information
-    from jaxcpc.loss import InfoNCEMetrics, info_nce, info_nce_with_metrics
+    from jaxcpc.loss import InfoNCEMetrics, encode_in_chunks, info_nce, info_nce_with_metrics
     from jaxcpc.models.audio import AudioCPC
     from jaxcpc.models.cpc import CPC
     from jaxcpc.models.image import ImageCPC
@@ -31,7 +31,7 @@ _MODULES = {
     "evaluation.few_labels": ["Classifier", "fine_tune"],
     "evaluation.linear": ["Probe", "probe"],
     "information": ["mutual_information"],
-    "loss": ["InfoNCEMetrics", "info_nce", "info_nce_with_metrics"],
+    "loss": ["InfoNCEMetrics", "encode_in_chunks", "info_nce", "info_nce_with_metrics"],
     "models.audio": ["AudioCPC"],
     "models.cpc": ["CPC"],
     "models.image": ["ImageCPC"],
@@ -64,6 +64,7 @@ __all__ = [
     "TrainingWarning",
     "cpc_loss",
     "embed",
+    "encode_in_chunks",
     "fine_tune",
     "info_nce",
     "info_nce_with_metrics",
