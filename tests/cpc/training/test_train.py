@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import gc
 import json
@@ -230,11 +229,24 @@ def test_a_cut_foreign_or_newer_record_is_refused(copy, change, message):
 def test_a_record_with_random_edits_is_refused_or_builds_the_same_model(tmp_path):
     generator, text = np.random.default_rng(0), (STORED / "run.json").read_text()
     model = json.loads(text)["model"]
+
+    def build(record):
+        (tmp_path / "run.json").write_text(record)
+        return describe(untrained(RunFolder(tmp_path)))
+
+    assert build(text) == model
+    built = refused = 0
     for place in generator.integers(text.index('"model"'), text.index('"weights"') + 80, size=60):
         edit = generator.choice(["", "0", "99999", "-", "[", '"', ".5", "null"])
-        (tmp_path / "run.json").write_text(text[:place] + edit + text[place + 1 :])
-        with contextlib.suppress(ValueError):
-            assert describe(untrained(RunFolder(tmp_path))) == model
+        try:
+            rebuilt = build(text[:place] + edit + text[place + 1 :])
+        except ValueError as error:
+            assert tmp_path.name in str(error)  # Our own refusal, which names the run.
+            refused += 1
+        else:
+            assert rebuilt == model
+            built += 1
+    assert built and refused
 
 
 def test_a_cut_checkpoint_is_refused_and_the_one_before_it_works(copy):
