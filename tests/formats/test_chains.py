@@ -1,0 +1,77 @@
+"""The fits and checkpoints that release 0.1.0 wrote from `sample` open and continue."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import jaxbayes as jb
+from tests.formats import copies
+from tests.formats.chains import CHECKPOINT_DRAWS, CHECKPOINTS, FITS, MOMENTS
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
+REFUSED = {
+    "keep_function": pytest.mark.xfail(
+        sys.version_info >= (3, 14),
+        reason="a function is known by its constants, and Python 3.14 omits small integers",
+        raises=ValueError,
+        strict=True,
+    )
+}
+
+
+def assert_begins_with(draws, kept):
+    for name, leaf in kept.items():
+        np.testing.assert_array_equal(draws[name][:, : leaf.shape[1]], leaf)
+
+
+def assert_right(draws, first):
+    """From draw `first` on, chains mix, and means and variances are within five standard errors.
+
+    That is a false alarm in about one of 10,000 runs of this file.
+    """
+    errors = {}
+    for name, leaf in draws.items():
+        mean, sd = (np.asarray(moment) for moment in MOMENTS[name])
+        standard = (leaf[:, first:] - mean) / sd
+        errors |= {name: standard, f"{name} squared": standard**2 - 1}
+    for name, row in jb.Fit(errors).summary().items():
+        assert row["ess_bulk"] > 200, name
+        assert abs(row["mean"]) < 5 * row["sd"] / np.sqrt(row["ess_bulk"]), name
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=REFUSED.get(n, ())) for n in FITS])
+def test_a_fit_opens_and_extends(name):
+    call, kept = FITS[name], copies.recorded(f"fits/{name}")
+    fit = jb.load(copies.RELEASE / "fits" / f"{name}.jaxbayes")
+    np.testing.assert_equal(fit.draws, kept)
+    first, more = fit.stats["diverging"].shape[1], 6400 // call.chains
+
+    longer = call.extend(fit, more)
+    assert {leaf.shape[:2] for leaf in longer.draws.values()} == {(call.chains, first + more)}
+    assert_begins_with(longer.draws, kept)
+    assert_begins_with(longer.stats, fit.stats)
+    assert (longer.warmup, longer.superchains) == (fit.warmup, fit.superchains)
+    assert_right(longer.draws, first)
+    for statistic, values in longer.stats.items():
+        if statistic.endswith("step_size") and np.isfinite(values).all():
+            assert (values == values[:, :1]).all(), "the tuning changed"
+    if name == "own_kernel":
+        steps = call.warmup + call.thin * np.arange(1, first + more + 1)
+        np.testing.assert_array_equal(longer.stats["steps"], [steps] * call.chains)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint_resumes(name, tmp_path):
+    call, kept = CHECKPOINTS[name][0], copies.recorded(f"checkpoints/{name}")
+    first = kept["rate"].shape[1] if name.endswith("in_sampling") else 0
+    fit = call.sample(CHECKPOINT_DRAWS, copies.checkpoint(name, tmp_path / "run"))
+    assert fit.draws["rate"].shape == (call.chains, CHECKPOINT_DRAWS)
+    assert_begins_with(fit.draws, kept)
+    assert_right(fit.draws, first)
+    np.testing.assert_equal(call.sample(CHECKPOINT_DRAWS, tmp_path / "run").draws, fit.draws)
+
+    folder = copies.reverse_chains(copies.checkpoint(name, tmp_path / "reversed"))
+    other = call.sample(CHECKPOINT_DRAWS, folder)
+    assert_begins_with(other.draws, {parameter: leaf[::-1] for parameter, leaf in kept.items()})
+    assert not np.array_equal(other.draws["rate"][:, first:], fit.draws["rate"][:, first:])
