@@ -1,26 +1,21 @@
 """Read a table of file names and labels, as a spreadsheet or a person saves it."""
 
-import csv
-import gzip
-import io
 import os
 import posixpath
 import re
 import unicodedata
 import warnings
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcpc.data.decoding import open_text
-from jaxcpc.data.source import DataWarning, printable
+from jaxcpc.data.source import Damaged, DataWarning, check_encoding, printable, read_lines
+from jaxcpc.data.tables import SEPARATORS, is_missing, split_cells
 
 MAX_BYTES = 200_000_000
 _LABEL_TITLES = ("label", "labels", "class", "category", "target", "group")
 _SPLITS = {"train": False, "training": False, "test": True, "testing": True}
-_MISSING = ("", "#n/a", "n/a", "nan", "null")
 
 
 class Labels(NamedTuple):
@@ -66,12 +61,21 @@ class _Names:
         return found or self.short.get(path.casefold(), set())
 
 
-def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | None = None) -> Labels:
+def read_labels(
+    path: str | os.PathLike,
+    names: Sequence[str],
+    column: str | None = None,
+    encoding: str | None = None,
+) -> Labels:
     """Match a table's rows to `names`. `column` is the title of the labels' column."""
     where, index = printable(path), _Names(names)
-    table, name_column = _parse(Path(path), index)
+    table, name_column = _parse(where, _lines(Path(path).expanduser(), encoding), index)
     first = next(n for n, (_, row) in enumerate(table) if index.find(row.cell(name_column)))
     titles, start = _header(table[:first], column)
+    # Files that were joined repeat their titles.
+    table[first:] = [(n, row) for n, row in table[first:] if [*map(str.lower, row)] != titles]
+    if titles and name_column and _has_row_names(titles, table[first:]):
+        titles = ["", *titles]
     label_column = _label_column(where, table[first:], titles, name_column, column)
     split_column = titles.index("split") if "split" in titles else None
 
@@ -87,7 +91,7 @@ def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | Non
             )
         if not matches:
             unmatched.append(cell)
-        elif label.lower() in _MISSING:
+        elif is_missing(label):
             unlabelled.append(cell)
         else:
             split = "train" if split_column is None else row.cell(split_column).lower()
@@ -106,36 +110,42 @@ def read_labels(path: str | os.PathLike, names: Sequence[str], column: str | Non
     return Labels(rows, labels, None if split_column is None else [found[r][1] for r in rows])
 
 
-def _parse(path: Path, names: _Names) -> tuple[_Table, int]:
-    """Numbered rows and the names' column, under the separator that finds most files."""
-    where = printable(path)
+def _lines(path: Path, encoding: str | None) -> list[str]:
+    where, lines, size = printable(path), [], 0
+    check_encoding(encoding)
+
+    def note(kind: str) -> None:
+        warnings.warn(f"{kind} It concerns {where}.", DataWarning, stacklevel=5)
+
     try:
-        with open_text(path, newline="") as file:
-            text = file.read(MAX_BYTES + 1) if path.stat().st_size <= MAX_BYTES else None
-    except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{where} is damaged ({error}). Save it again as CSV.") from error
-    if text is None or len(text) > MAX_BYTES:
+        for line in read_lines(path, encoding, note) if path.stat().st_size <= MAX_BYTES else ():
+            lines.append(line)
+            if (size := size + len(line)) > MAX_BYTES:
+                break
+    except Damaged as error:
+        raise ValueError(f"{where} is damaged or no table: {error}. Save it as CSV.") from error
+    if max(size, path.stat().st_size) > MAX_BYTES:
         raise ValueError(f"{where} is larger than the limit of {MAX_BYTES:,} bytes.")
-    if "\0" in text:
-        raise ValueError(f"{where} is not a text table. Save it as CSV (UTF-8).")
-    best: tuple[int, _Table, int] = 0, [], 0
-    for separator in ",;\t| ":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
-        )
+    return lines
+
+
+def _parse(where: str, lines: list[str], names: _Names) -> tuple[_Table, int]:
+    """Numbered rows and the names' column, under the separator that finds most files."""
+    best: tuple[float, _Table, int] = 0, [], 0
+    for separator in SEPARATORS:
         try:
-            table = [(reader.line_num, _Row(map(str.strip, row))) for row in reader]
-        except csv.Error:
+            table = [(line, _Row(row)) for line, row in split_cells(lines, separator)]
+        except Damaged:
             continue
-        table = [(line, row) for line, row in table if any(row)]
         columns = defaultdict[int, set[str]](set)
         for row in (row for _, row in table if sum(map(bool, row)) > 1):
             for column, cell in enumerate(row):
                 columns[column].add(cell)
-        if len(columns) > 1000:
-            continue
-        for column, cells in columns.items():
-            score = sum(bool(names.find(cell)) for cell in cells)
+        for column, cells in columns.items() if len(columns) <= 1000 else ():
+            # Row numbers and classes can pass for the stems of files such as 7.wav.
+            score: float = sum(1 + (not x.isdecimal()) + ("." in x) for x in cells if names.find(x))
+            if column == 0 and (not table[0][1][0] or _has_row_names(table[0][1], table[1:])):
+                score /= 2
             if score > best[0]:
                 best = score, table, column
     if not best[0]:
@@ -144,6 +154,12 @@ def _parse(path: Path, names: _Names) -> tuple[_Table, int]:
             f"Write rows such as: {printable(next(iter(names.exact)))},my label"
         )
     return best[1:]
+
+
+def _has_row_names(titles: list[str], rows: _Table) -> bool:
+    """R starts each row with a name of its own, and gives that column no title."""
+    widths, firsts = {len(row) for _, row in rows}, {row[0] for _, row in rows}
+    return len(titles) > 1 and widths == {len(titles) + 1} and len(firsts) == len(rows)
 
 
 def _header(above: _Table, column: str | None) -> tuple[list[str], int]:

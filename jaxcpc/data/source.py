@@ -1,12 +1,23 @@
-"""What every reader offers, how files are found, and how damaged ones are reported."""
+"""What every reader offers, how files are found, and how damage and losses are reported."""
 
+import gzip
+import io
 import os
+import re
 import warnings
 import zlib
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+
+MAX_LINE = 10_000_000
+NOT_UNICODE = (
+    "Text that is not Unicode was read as Windows-1252. If that is wrong, name its encoding, "
+    'as in encoding="cp1251" or --encoding shift_jis.'
+)
 
 
 class DataWarning(UserWarning):
@@ -15,6 +26,19 @@ class DataWarning(UserWarning):
 
 class Damaged(Exception):
     """One file cannot be read. The message says why."""
+
+
+class Reading(NamedTuple):
+    """How files are read."""
+
+    encoding: str | None = None
+    """That of text files. Default: Unicode, or else Windows-1252 with a warning."""
+    version: int = 2
+    """Version 1 gives the batches of jaxcpc 0.1, so that its runs resume. It cuts sentences at
+    40 words, takes a recording's length from its header, and rounds pixels to 8 bits."""
+
+
+DEFAULT_READING = Reading()
 
 
 class Source:
@@ -32,12 +56,15 @@ class Source:
     """The shape of one time step, or of one image."""
     dtype: np.dtype
     timed = True
+    lowest, highest = np.inf, -np.inf
+    """The range of the values, where it is known without reading files."""
 
     def __init__(self) -> None:
         self.damaged: dict[str, str] = {}
         self.fingerprint = 0
         """A checksum that tells whether a run resumes on the same data."""
-        self._reported: set[str] = set()
+        self._reported: set[str | tuple[str, str]] = set()
+        self._notes: dict[tuple[str, str], str] = {}
 
     def read(self, index: int, start: int, length: int) -> np.ndarray:
         """Up to `length` time steps of an example, or the whole image. May raise `Damaged`."""
@@ -51,12 +78,25 @@ class Source:
     def note_damage(self, index: int, error: Damaged) -> None:
         self.damaged.setdefault(self.names[self.owners[index]], str(error))
 
+    def note(self, name: str, kind: str, detail: str = "") -> None:
+        """Record that a file is used, but not as it stands. `kind` gives the loss and a remedy."""
+        self._notes.setdefault((kind, name), detail)
+
     def warn_of_damage(self) -> None:
-        """Name every damaged file that has not been named yet."""
+        """Name every file that is damaged or has a note, unless it has been named already."""
         fresh = {n: why for n, why in self.damaged.copy().items() if n not in self._reported}
         self._reported.update(fresh)
         if fresh:
             warnings.warn(describe_damage(fresh), DataWarning, stacklevel=3)
+        kinds = defaultdict(list)
+        for (kind, name), detail in sorted(self._notes.copy().items()):
+            if (kind, name) not in self._reported:
+                self._reported.add((kind, name))
+                kinds[kind].append(printable(f"{name}: {detail}" if detail else name))
+        for kind, lines in kinds.items():
+            shown = lines if len(lines) <= 50 else [*lines[:40], f"and {len(lines) - 40:,} more"]
+            message = f"{kind} It concerns {len(lines):,} of {len(self.names):,}:"
+            warnings.warn("\n  ".join([message, *shown]), DataWarning, stacklevel=3)
 
 
 class FileSource(Source):
@@ -67,9 +107,11 @@ class FileSource(Source):
     unsupported: Collection[str]
     """Files of this kind that we cannot decode. They are reported, where strays are not."""
 
-    def __init__(self, path: str | os.PathLike) -> None:
+    def __init__(self, path: str | os.PathLike, reading: Reading = DEFAULT_READING) -> None:
         super().__init__()
-        self.names, self.paths = [], []
+        check_encoding(reading.encoding)
+        self.names, self.paths, self.reading = [], [], reading
+        self._root = Path(path).expanduser()
         sizes: list[int] = []
         owners: list[int] = []
         for name, file in find_files(path, {*self.extensions, *self.unsupported}):
@@ -98,6 +140,14 @@ class FileSource(Source):
     def measure(self, file: Path) -> list[int]:
         """The sizes of a file's examples. May raise `Damaged`."""
         raise NotImplementedError
+
+    def name_of(self, file: Path) -> str:
+        return file.name if file == self._root else file.relative_to(self._root).as_posix()
+
+    def lines(self, file: Path) -> Iterator[str]:
+        """The lines of one of the text files. May raise `Damaged`."""
+        name = self.name_of(file)
+        return read_lines(file, self.reading.encoding, lambda kind: self.note(name, kind))
 
     def _checked(self, file: Path) -> list[int]:
         if not file.is_file():
@@ -133,6 +183,55 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
             elif not all(Path(entry, name).exists() for name in ("run.json", "checkpoints")):
                 # A run kept beside its data must not add its plot to them.
                 yield from _walk(Path(entry), (*parents, real))
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except LookupError:
+        raise ValueError(
+            f'{encoding!r} is not a text encoding. Use a name such as "cp1252" or "shift_jis".'
+        ) from None
+
+
+def read_lines(file: Path, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
+    """The lines of a text file, plain or gzipped. `note` is told if it is not Unicode."""
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    try:
+        with opener(file, "rb") as stream:
+            codec = encoding or _encoding_of(stream)
+            text = io.TextIOWrapper(stream, codec, "surrogateescape")
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise Damaged(f"line {number} has over {MAX_LINE:,} characters; split it")
+                if "\0" in line:
+                    raise Damaged("it is not text, or is UTF-16 and needs encoding= (--encoding)")
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise Damaged(
+                        f"line {number} is not {codec}; save the whole file as UTF-8, or name its "
+                        "encoding with encoding= (--encoding)"
+                    )
+                yield line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise Damaged(f"it cannot be read ({error})") from error
+    if codec == "cp1252" and not encoding:
+        note(NOT_UNICODE)
+
+
+def _encoding_of(stream: io.BufferedIOBase, size: int = 2**24) -> str:
+    """Unicode or Windows-1252. Given more to choose from, detectors misread most short files."""
+    from charset_normalizer import from_bytes
+
+    head = stream.read(size)
+    stream.seek(0)
+    if len(head) == size:  # Blank out a character that was cut in two.
+        head = head.rstrip(bytes(range(128, 256))).ljust(size)
+    codecs = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    found = from_bytes(head, threshold=np.inf, cp_isolation=codecs, preemptive_behaviour=False)
+    fits = [name for match in found for name in match.could_be_from_charset]
+    codec = min(fits, key=codecs.index, default="utf_8").replace("_", "-")
+    # An accent or a quote in UTF-8 shows a file that mixes two encodings, which must be refused.
+    return "utf-8" if codec == "cp1252" and re.search(b"\xc3[\x80-\xbf]|\xe2\x80", head) else codec
 
 
 def describe_damage(damaged: dict[str, str]) -> str:

@@ -7,7 +7,7 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcpc.data.audio import AudioFiles
+from jaxcpc.data.audio import AudioFiles, standardise
 from jaxcpc.data.batches import Batches
 from jaxcpc.data.source import Damaged, DataWarning
 
@@ -119,3 +119,25 @@ def test_a_folder_without_audio_says_what_was_looked_for(tmp_path):
         AudioFiles(tmp_path)
     with pytest.raises(FileNotFoundError, match="does not exist"):
         AudioFiles(tmp_path / "typo")
+
+
+def test_channels_in_opposite_phase_do_not_cancel(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.c_[tone(8000), -tone(8000)], 8000)
+    assert abs(np.corrcoef(AudioFiles(tmp_path).read(0, 0, 8000), tone(8000))[0, 1]) > 0.999
+
+
+def test_a_wave_in_tiny_units_is_not_taken_for_silence():
+    np.testing.assert_allclose(standardise(tone(8000) * 1e-9), 2 * tone(8000), atol=1e-6)
+    assert not standardise(np.full(9, 0.1)).round(6).any()
+
+
+def test_sound_that_resampling_removes_is_reported(tmp_path):
+    call = np.sin(2 * np.pi * 40_000 * np.arange(96_000) / 192_000) / 2
+    soundfile.write(tmp_path / "bat.wav", call, 192_000)
+    soundfile.write(tmp_path / "hum.wav", tone(192_000, 0.5), 192_000)
+    source = AudioFiles(tmp_path)
+    source.resample(16_000)
+    for index in range(2):
+        source.read(index, 0, 8000)
+    with pytest.warns(DataWarning, match=r"(?s)higher sample_rate.* 1 of 2:\n  bat\.wav: 100\.0%"):
+        source.warn_of_damage()

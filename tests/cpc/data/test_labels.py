@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import gzip
 import io
@@ -40,7 +41,9 @@ def test_a_table_however_saved_gives_its_labels(
     ]
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows(row[:: -1 if swapped else 1] for row in rows)
-    table = read(tmp_path_factory.mktemp("labels"), text.getvalue().encode(encoding))
+    warning = pytest.warns(DataWarning, match="read as Windows-1252")
+    with warning if encoding == "cp1252" else contextlib.nullcontext():
+        table = read(tmp_path_factory.mktemp("labels"), text.getvalue().encode(encoding))
     assert table == ([0, 1, 2, 3, 4], labels, None)
 
 
@@ -88,3 +91,33 @@ def test_one_deep_path_or_one_wide_row_does_not_slow_the_rest(tmp_path):
     text = "/" * 60_000 + "1.wav,b" + "," * 900 + "\n" + "0.wav,a\n" * 3000
     assert read(tmp_path, text) == ([0, 1], ["a", "b"], None)
     assert time.process_time() - start < 3  # Quadratic parsing takes ten times this.
+
+
+def test_na_is_no_label_and_sodium_is_one(tmp_path):
+    with pytest.warns(DataWarning, match=r"2 row\(s\).*have no label"):
+        table = read(tmp_path, '"file","label"\n"0.wav","Na"\n"1.wav",NA\ncats/x.wav,#REF!\n')
+    assert table == ([0], ["Na"], None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",file,label\n0,1.wav,b\n1,0.wav,a\n",
+        ",id,label\n0,1,b\n1,0,a\n",
+        '"file" "label"\n"0" "1.wav" "b"\n"1" "0.wav" "a"\n',
+        "\ufefffile,label\n1.wav,b\n\ufefffile,label\n0.wav,a\n",
+        "\ufeff1.wav,b\n\ufeff0.wav,a\n",
+    ],
+    ids=["pandas", "pandas with stems", "R", "joined", "joined without titles"],
+)
+def test_row_names_and_repeated_titles_are_not_data(tmp_path, text):
+    assert read(tmp_path, text) == ([0, 1], ["a", "b"], None)
+
+
+def test_a_table_that_is_not_unicode_asks_for_its_encoding(tmp_path):
+    text = "0.wav,кот\n1.wav,пёс\n".encode("cp1251")
+    with pytest.warns(DataWarning, match=r"Windows-1252.*encoding=.*labels\.csv"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, encoding="cp1251").labels == ["кот", "пёс"]
+    with pytest.raises(ValueError, match="'cyrilic' is not a text encoding"):
+        read(tmp_path, text, encoding="cyrilic")
