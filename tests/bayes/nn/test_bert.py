@@ -1,7 +1,9 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import huggingface_hub.errors
 import jax
 import numpy as np
 import pytest
@@ -57,12 +59,26 @@ def folder(original, tmp_path):
 
 
 def download(name, filename):
-    from huggingface_hub import hf_hub_download
-
+    """Skip only if the Hub is out of reach and the file is not in the cache."""
     try:
-        return hf_hub_download(name, filename)
-    except Exception as error:
-        pytest.skip(f"needs {name} from the Hugging Face Hub: {type(error).__name__}")
+        return huggingface_hub.hf_hub_download(name, filename)
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip(f"needs {name} from the Hugging Face Hub, which is out of reach")
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (huggingface_hub.errors.LocalEntryNotFoundError, pytest.skip.Exception),
+        (huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.EntryNotFoundError),
+        (TypeError, TypeError),
+    ],
+)
+def test_a_download_skips_when_offline_and_otherwise_fails(error, outcome, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error("no")))
+    with pytest.raises((Exception, pytest.skip.Exception)) as raised:
+        download(MINILM, "model.safetensors")
+    assert raised.type is outcome
 
 
 def assert_same_weights(a, b):
