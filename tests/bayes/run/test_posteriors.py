@@ -1,40 +1,64 @@
-"""The eight posteriordb posteriors against their reference draws, from naive starts."""
+"""Posteriors from naive starts, against exact answers and against posteriordb's reference draws.
+
+The exact ones need no data, so a bare clone checks accuracy too.
+"""
 
 import jax
 import pytest
 
 import jaxbayes as jb
-from benchmarks import posteriors
+from benchmarks import exact, posteriors
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
+PRECISIONS = pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+MANY_CHAINS = {"kernel": jb.hmc(), "chains": 256, "draws": 40}
 
 
-def check(name, shared, **options):
-    posterior = posteriors.load(name, shared / "posteriors")
+def check(posterior, **options):
     arguments = (posterior.logdensity, posterior.init, posterior.supports)
     options |= {"data": posterior.data, "devices": jax.devices()[:1]}
     fit = jb.sample(jax.random.key(0), *arguments, **options)
     mean_error, sd_error = posteriors.errors(posterior, fit.draws)
-    assert mean_error < 0.15
+    assert mean_error < 0.15, "a mean is wrong"
     assert sd_error < 0.15
     assert min(row["ess_bulk"] for row in fit.summary().values()) >= 1000
     assert {problem.kind for problem in fit.problems} <= {"divergences"}
     assert fit.stats["diverging"].mean() < 0.002
 
 
+def slow_but_earnings(names):
+    return [n if n == "earnings" else pytest.param(n, marks=pytest.mark.slow) for n in names]
+
+
+@pytest.mark.parametrize("name", exact.BUILDERS)
+@PRECISIONS
+def test_the_defaults_give_exact_answers(name, double):
+    with jax.enable_x64(double):
+        check(exact.BUILDERS[name]())
+
+
+@pytest.mark.parametrize("name", slow_but_earnings(exact.BUILDERS))
+def test_many_short_chains_give_exact_answers(name):
+    check(exact.BUILDERS[name](), **MANY_CHAINS)
+
+
+def test_a_dropped_jacobian_is_caught():
+    right = exact.BUILDERS["constrained"]()
+
+    def logdensity(p, data):
+        return right.logdensity(p, data) - jax.numpy.log(p["rate"])
+
+    with pytest.raises(AssertionError, match="a mean is wrong"):
+        check(right._replace(logdensity=logdensity))
+
+
 @pytest.mark.parametrize("name", posteriors.BUILDERS)
-@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+@PRECISIONS
 def test_the_defaults_are_right(name, double, shared):
     with jax.enable_x64(double):
-        check(name, shared)
+        check(posteriors.load(name, shared / "posteriors"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "earnings" else pytest.param(name, marks=pytest.mark.slow)
-        for name in posteriors.BUILDERS
-    ],
-)
+@pytest.mark.parametrize("name", slow_but_earnings(posteriors.BUILDERS))
 def test_many_short_chains_are_right(name, shared):
-    check(name, shared, kernel=jb.hmc(), chains=256, draws=40)
+    check(posteriors.load(name, shared / "posteriors"), **MANY_CHAINS)
