@@ -1,7 +1,8 @@
 """Run ours and the peers in fresh processes, and write JSON, tables and a plot.
 
 Results gather in --out job by job, so the same command resumes a run. The exit status is 1 when a
-run of ours fails its accuracy gate.
+run of ours fails its accuracy gate. For a short visit to a GPU or a TPU, see
+`python -m benchmarks accelerator --help`.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks.accelerator import command as accelerator
 from benchmarks.sampling import schedule, sources
 from benchmarks.suite import machine, results, slices
 from benchmarks.suite.options import Options
@@ -87,11 +89,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: list[str] | None = None) -> int:
     """Run the suite, and return the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["accelerator"]:
+        return accelerator.main(arguments[1:])
     parser = _parser()
     given = parser.parse_args(arguments)
     mode = "smoke" if given.smoke else "quick" if given.quick else "full"
     for name, value in ({"metrics": _METRICS} | _DEFAULTS[mode]).items():
         setattr(given, name, getattr(given, name) or value)
+    if "accelerator" in given.slices:
+        parser.error("accelerator is a command of its own, and its options must follow it.")
     if unknown := set(given.slices) - set(_SLICES):
         parser.error(f"there is no slice {min(unknown)!r}. Choose from {', '.join(_SLICES)}.")
     if given.data and not given.data.is_dir():

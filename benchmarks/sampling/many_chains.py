@@ -7,6 +7,7 @@ sampling and the copy of the draws to the host, and for ours the diagnostics too
 import argparse
 import importlib.util
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from benchmarks.suite.tables import table
 
 _SCORED = 256  # chains; they are alike, so the ESS of these scales up to all
 # NumPyro's better metric on each, as the sampling slice finds it.
-_METRICS = {"autoregression": "dense", "mixture": "dense", "sparse_logistic": "diagonal"}
+METRICS = {"autoregression": "dense", "mixture": "dense", "sparse_logistic": "diagonal"}
 
 
 def _ours(posterior: Posterior, chains: int, given: argparse.Namespace) -> tuple:
@@ -48,26 +49,24 @@ def _numpyro(posterior: Posterior, metric: str, chains: int, given: argparse.Nam
     return layout.unflatten(vectors[:: max(1, chains // _SCORED)])[0], end - began, end - ready
 
 
-def measure(name: str, given: argparse.Namespace) -> list[dict[str, Any]]:
-    """A record for each library and chain count."""
-    posterior, records = sources.load(name, given.data), []
+def measure(name: str, given: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """A record for each chain count and library, as soon as it is known."""
+    posterior = sources.load(name, given.data)
     for chains in given.chains:
         for library in given.libraries:
             if library == "jaxbayes":
                 draws, first, compiled = _ours(posterior, chains, given)
             else:
-                metric = _METRICS.get(name, "dense")
+                metric = METRICS.get(name, "dense")
                 draws, first, compiled = _numpyro(posterior, metric, chains, given)
             named = scalars(posterior, draws)
             record = summarise(named, posterior.reference) | {"library": library, "chains": chains}
             ess = record["ess"] * chains / len(next(iter(named.values())))
-            records.append(record | {"rates": np.array([ess / first, ess / compiled])})
-            outcome = f"ESS {ess:,.0f} in {first:.1f} s, {compiled:.2f} s once compiled"
-            print(f"{name}, {library}, {chains} chains: {outcome}", flush=True)
-    return records
+            seconds = np.array([first, compiled])
+            yield record | {"total_ess": ess, "seconds": seconds, "rates": ess / seconds}
 
 
-def _best(records: list[dict[str, Any]], library: str) -> tuple[Any, np.ndarray]:
+def best(records: list[dict[str, Any]], library: str) -> tuple[Any, np.ndarray]:
     """The best chain count once compiled, and the best rates, of the runs that pass the gate."""
     sound = []
     for record in records:
@@ -88,7 +87,7 @@ def main() -> None:
     add, on_cpu = parser.add_argument, jax.default_backend() == "cpu"
     add("--data", type=Path, help="a folder of data sets (default: simulate)")
     add("--quick", action="store_true", help="the first posterior and chain count")
-    add("--posteriors", nargs="+", choices=sources.NAMES, default=[*_METRICS], metavar="NAME")
+    add("--posteriors", nargs="+", choices=sources.NAMES, default=[*METRICS], metavar="NAME")
     add("--libraries", nargs="+", choices=["jaxbayes", "numpyro"], default=["jaxbayes", "numpyro"])
     add("--chains", nargs="+", type=int, default=[64] if on_cpu else [1024, 4096, 16384])
     add("--draws", type=int, default=1000)
@@ -104,9 +103,14 @@ def main() -> None:
     jax.block_until_ready(jax.numpy.ones((64, 64)) @ jax.numpy.ones((64, 64)))
     rows = []
     for name in given.posteriors:
-        records = measure(name, given)
+        records = []
+        for record in measure(name, given):
+            records.append(record)
+            ess, (first, compiled) = record["total_ess"], record["seconds"]
+            outcome = f"ESS {ess:,.0f} in {first:.1f} s, {compiled:.2f} s once compiled"
+            print(f"{name}, {record['library']}, {record['chains']} chains: {outcome}", flush=True)
         (chains, ours), (their_chains, theirs) = (
-            _best(records, library) for library in ("jaxbayes", "numpyro")
+            best(records, library) for library in ("jaxbayes", "numpyro")
         )
         rows.append([name, chains, ours[1], their_chains, theirs[1], *(ours / theirs)[::-1]])
     header = ["posterior", "our chains", "least ESS a second", "NumPyro's chains", "NumPyro's"]

@@ -24,9 +24,22 @@ def hardware() -> dict[str, Any]:
     printed: list[str] = []
     if failure := run_module(__name__, [], 300, printed):
         raise RuntimeError(f"JAX could not start: {failure}")
+    return processor() | json.loads(printed[0].splitlines()[-1])
+
+
+def processor() -> dict[str, Any]:
+    """Its name, and the cores that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    processor = _search(Path("/proc/cpuinfo"), r"model name\s*: (.+)") or platform.machine()
-    return {"processor": processor, "cores": cores} | json.loads(printed[0].splitlines()[-1])
+    name = _search(Path("/proc/cpuinfo"), r"model name\s*: (.+)") or platform.machine()
+    return {"processor": name, "cores": cores}
+
+
+def devices() -> dict[str, Any]:
+    """What JAX finds. This starts its back end."""
+    import jax
+
+    kind, count = jax.devices()[0].device_kind, jax.device_count()
+    return {"backend": jax.default_backend(), "device": kind, "devices": count}
 
 
 def versions() -> dict[str, str]:
@@ -50,7 +63,4 @@ def _search(path: Path, pattern: str) -> str | None:
 
 
 if __name__ == "__main__":
-    import jax
-
-    kind, count = jax.devices()[0].device_kind, jax.device_count()
-    print(json.dumps({"backend": jax.default_backend(), "device": kind, "devices": count}))
+    print(json.dumps(devices()))

@@ -10,6 +10,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "JAX_TRACEBACK_FILTERING": "off",  # Or a failure's last line would not be the error.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 
 def run_module(
@@ -19,15 +24,10 @@ def run_module(
 
     What it prints is appended to `output`.
     """
-    environment = os.environ | {
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "JAX_TRACEBACK_FILTERING": "off",  # Or its last line would not be the error.
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
     with subprocess.Popen(
         [sys.executable, "-m", module, *arguments],
         cwd=ROOT,
-        env=environment,
+        env=os.environ | ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",
