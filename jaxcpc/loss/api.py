@@ -1,43 +1,23 @@
-"""The public loss: masks, weights and devices around the fused sweep."""
+"""The public loss: its arguments are checked and planned here, and `objective` computes it."""
 
 from collections.abc import Hashable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from jaxcpc.loss.checks import Inputs, check_count, check_negatives, checked
-from jaxcpc.loss.fused import weighted_loss
-from jaxcpc.loss.negatives import Negatives, Rows, Rule, count_negatives, sample_negatives
-from jaxcpc.loss.plan import Implementation, Plan, make_plan
-
-
-class InfoNCEMetrics(NamedTuple):
-    """What `info_nce_with_metrics` reports. None of it carries a gradient.
-
-    The scalars are weighted means over every device. The arrays hold this device's queries, and
-    are 0 for a query that is left out.
-    """
-
-    accuracy: Float[Array, ""]
-    """How often the positive scores above every negative. A tie is a miss."""
-    bound: Float[Array, ""]
-    """log N − loss in nats, where N counts a query's positive and its negatives."""
-    losses: Float[Array, " queries"]
-    hits: Bool[Array, " queries"]
-    weights: Float[Array, " queries"]
-    """The weights as given, but 0 where the positive is masked."""
-    candidates: Int[Array, " queries"]
-    """Each query's N."""
+from jaxcpc.loss.checks import Inputs, checked
+from jaxcpc.loss.devices import device_count
+from jaxcpc.loss.negatives import Negatives
+from jaxcpc.loss.objective import InfoNCEMetrics, loss_alone, loss_and_metrics
+from jaxcpc.loss.options import Implementation, Options, check_each, combined
+from jaxcpc.loss.plan import Plan, make_plan
 
 
 def info_nce(
     queries: ArrayLike,
     keys: ArrayLike,
-    positives: ArrayLike | None = None,
+    positives: ArrayLike | Literal["same_group"] | None = None,
     temperature: ArrayLike = 1.0,
     axis_name: Hashable | None = None,
     *,
@@ -50,6 +30,11 @@ def info_nce(
     key: Array | None = None,
     implementation: Implementation = "xla",
     block_size: int | None = None,
+    symmetric: bool = False,
+    exclude_self: bool = False,
+    shared_keys: ArrayLike | None = None,
+    hard_negatives: ArrayLike | None = None,
+    label_smoothing: ArrayLike = 0.0,
 ) -> Float[Array, ""]:
     """The InfoNCE loss (van den Oord, Li and Vinyals 2018), without the matrix of scores.
 
@@ -64,6 +49,8 @@ def info_nce(
         queries: Shape (Q, D). They are not normalised.
         keys: Shape (N, D).
         positives: The row of this device's `keys` that each query must pick. Default: i.
+            With "same_group", every key of the query's group is a positive, and the query loses
+            the mean over them (Khosla et al. 2020). A query with none is left out.
         temperature: A positive scalar, which may be learned.
         axis_name: A `pmap`, `shard_map` or `vmap` axis. Keys from every device are then
             negatives, and every device gets the mean over all queries. Reduce the gradients
@@ -71,7 +58,8 @@ def info_nce(
         weights: One weight a query. A weight of 0 leaves the query out, whatever it holds.
         key_mask: False for a padded key. It is no one's negative, and a query that has it as
             its positive is left out.
-        query_groups: One integer id a query. Default: the group of its positive.
+        query_groups: One integer id a query. Default: the group of its positive, or with
+            several positives that of key i.
         key_groups: One integer id a key. An id means the same on every device.
         negatives: "all" keys, those in the query's "same_group", or those in "other_groups".
             The positive always counts.
@@ -80,6 +68,14 @@ def info_nce(
         key: The random key for `num_negatives`; the same one on every device.
         implementation: "xla", or "pallas" for the opt-in GPU and TPU kernels.
         block_size: How many queries are scored at once. Default: chosen for the back end.
+        symmetric: Each key must also pick its query, and the loss is the mean of both directions,
+            as in CLIP. `weights` and `key_mask` then apply to row i of both sides.
+        exclude_self: Key i is query i itself, so it is neither its positive nor its negative.
+        shared_keys: Shape (S, D): more negatives for every query, such as MoCo's queue. Every
+            device passes the same ones, and they count once.
+        hard_negatives: Shape (Q, K, D): more negatives, each query's own.
+        label_smoothing: The part of the target, from 0 to 1, that is spread evenly over a query's
+            positives and negatives.
 
     >>> import jax.numpy as jnp
     >>> print(f"{info_nce(jnp.zeros((4, 8)), jnp.ones((4, 8))):.4f}")  # log 4
@@ -87,17 +83,13 @@ def info_nce(
     >>> print(f"{info_nce(jnp.eye(4), jnp.eye(4), temperature=0.1):.4f}")
     0.0001
     """
-    inputs = Inputs(
-        queries, keys, positives, temperature, weights, key_mask, query_groups, key_groups
-    )
-    options = axis_name, negatives, num_negatives, key, implementation, block_size
-    return _call(_loss, inputs, *options)
+    return loss_alone(*_prepared(**locals()))
 
 
 def info_nce_with_metrics(
     queries: ArrayLike,
     keys: ArrayLike,
-    positives: ArrayLike | None = None,
+    positives: ArrayLike | Literal["same_group"] | None = None,
     temperature: ArrayLike = 1.0,
     axis_name: Hashable | None = None,
     *,
@@ -110,6 +102,11 @@ def info_nce_with_metrics(
     key: Array | None = None,
     implementation: Implementation = "xla",
     block_size: int | None = None,
+    symmetric: bool = False,
+    exclude_self: bool = False,
+    shared_keys: ArrayLike | None = None,
+    hard_negatives: ArrayLike | None = None,
+    label_smoothing: ArrayLike = 0.0,
 ) -> tuple[Float[Array, ""], InfoNCEMetrics]:
     """`info_nce` and its `InfoNCEMetrics`, from the same pass. It suits `has_aux=True`.
 
@@ -118,115 +115,19 @@ def info_nce_with_metrics(
     >>> print(f"{metrics.accuracy:.0%}, {metrics.bound:.2f} nats")
     100%, 1.39 nats
     """
-    inputs = Inputs(
-        queries, keys, positives, temperature, weights, key_mask, query_groups, key_groups
-    )
-    options = axis_name, negatives, num_negatives, key, implementation, block_size
-    return _call(_loss_and_metrics, inputs, *options)
+    return loss_and_metrics(*_prepared(**locals()))
 
 
-def _call(
-    function: Any,
-    inputs: Inputs,
-    axis_name: Hashable | None,
-    negatives: Any,
-    num_negatives: Any,
-    key: Any,
-    implementation: Any,
-    block_size: Any,
-) -> Any:
-    inputs = checked(inputs)
-    check_negatives(inputs, negatives, num_negatives, key)
-    if block_size is not None:
-        check_count("block_size", block_size)
-    num_keys = len(inputs.keys) * (1 if axis_name is None else jax.lax.axis_size(axis_name))
-    if num_negatives is not None and num_negatives >= num_keys - 1:
-        num_negatives = None
-    plan = make_plan(inputs, num_keys, num_negatives, implementation, block_size)
-    return function(inputs, key, axis_name, negatives, num_negatives, plan)
-
-
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _loss(inputs: Inputs, key: Array | None, *options: Any) -> Array:
-    return _loss_and_metrics(inputs, key, *options)[0]
-
-
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _loss_and_metrics(
-    inputs: Inputs,
-    key: Array | None,
-    axis_name: Hashable | None,
-    negatives: Negatives,
-    num_negatives: int | None,
-    plan: Plan,
-) -> tuple[Array, InfoNCEMetrics]:
-    def gather(local: Any) -> Any:
-        return local if axis_name is None else jax.lax.all_gather(local, axis_name, tiled=True)
-
-    def total(local: Array) -> Array:
-        return local if axis_name is None else jax.lax.psum(local, axis_name)
-
-    inputs = _without_padding(inputs, plan)
-    device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
-    keys = gather(inputs.keys).astype(plan.operand_dtype)
-    queries = inputs.queries.astype(plan.operand_dtype)
-    query_groups, key_groups = (None, None) if negatives == "all" else _groups(inputs)
-    rows = Rows(inputs.positives + device * len(inputs.keys), query_groups)
-    rule = Rule(gather(inputs.key_mask), gather(key_groups), negatives)
-    counts = count_negatives(rule, rows, len(keys))
-    choice: tuple = rule, rows
-    if num_negatives is not None:
-        assert key is not None
-        devices = len(keys) // len(inputs.keys)
-        sampled = sample_negatives(key, rule, rows, len(keys), num_negatives, device, devices)
-        choice, counts = (rows.positives, sampled), jnp.minimum(counts, num_negatives)
-
-    weight = total(inputs.weights.sum())
-    shares = inputs.weights / jnp.where(weight == 0, 1, weight)
-    loss, softmax = weighted_loss(plan.sweep, queries, keys, 1 / inputs.temperature, shares, choice)
-    loss = total(loss)
-
-    counted = inputs.weights != 0
-    hits = counted & softmax.hits
-    metrics = InfoNCEMetrics(
-        accuracy=jnp.where(jnp.isnan(loss), jnp.nan, total(jnp.sum(shares * hits))),
-        bound=total(jnp.sum(shares * jnp.log1p(counts.astype(plan.dtype)))) - loss,
-        losses=jnp.where(jnp.isnan(shares), jnp.nan, jnp.where(counted, softmax.losses, 0)),
-        hits=hits,
-        weights=inputs.weights,
-        candidates=jnp.where(counted, counts + 1, 0),
-    )
-    return loss, jax.lax.stop_gradient(metrics)
-
-
-def _without_padding(inputs: Inputs, plan: Plan) -> Inputs:
-    """Fill in defaults, zero what is left out, and turn a bad value into NaN weights."""
-    queries, keys, positives, temperature, weights, key_mask, *_ = inputs
-    temperature = temperature.astype(plan.dtype)
-    weights = jnp.ones(len(queries), plan.dtype) if weights is None else weights.astype(plan.dtype)
-    fine = (temperature > 0) & (temperature < jnp.inf) & (weights >= 0)
-    if positives is None:
-        positives = jnp.arange(len(queries), dtype=jnp.int32)
-    else:
-        positives = positives.astype(int)
-        fine &= (weights == 0) | (positives >= 0) & (positives < len(keys))
-        positives = jnp.clip(positives, 0, len(keys) - 1).astype(jnp.int32)
-    if key_mask is not None:
-        fine &= jnp.all((key_mask == 0) | (key_mask == 1))
-        key_mask = key_mask.astype(bool)
-        keys = jnp.where(key_mask[:, None], keys, 0)
-        weights = jnp.where(key_mask[positives], weights, 0)
-    if inputs.weights is not None or key_mask is not None:
-        weights = jnp.where(weights == 0, 0, weights)
-        queries = jnp.where(weights[:, None] == 0, 0, queries)
-    return Inputs(
-        queries, keys, positives, temperature, jnp.where(fine, weights, jnp.nan), key_mask,
-        inputs.query_groups, inputs.key_groups,
-    )  # fmt: skip
-
-
-def _groups(inputs: Inputs) -> tuple[Array, Array]:
-    key_groups = inputs.key_groups.astype(int)
-    if inputs.query_groups is None:
-        return key_groups[inputs.positives], key_groups
-    return inputs.query_groups.astype(int), key_groups
+def _prepared(key: Array | None, **arguments: Any) -> tuple[Inputs, Array | None, Options, Plan]:
+    several = isinstance(arguments["positives"], str)
+    if several and (given := arguments["positives"]) != "same_group":
+        raise ValueError(f"positives must be rows of keys or 'same_group', not {given!r}.")
+    inputs = Inputs(*(arguments.pop(name) for name in Inputs._fields))
+    options = Options(several_positives=several, **arguments)
+    check_each(options)
+    inputs = checked(inputs._replace(positives=None) if several else inputs, options.exclude_self)
+    options = combined(inputs, options, key)
+    others = len(inputs.keys) * device_count(options.axis_name) - 1
+    if options.num_negatives is not None and options.num_negatives >= others:
+        options = options._replace(num_negatives=None)
+    return inputs, key, options, make_plan(inputs, options)

@@ -4,13 +4,13 @@ Shapes and types are always known. Values are checked here when they are concret
 a bad traced value into NaN.
 """
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcpc.loss.negatives import Negatives
+_EXTRA_KEYS = "shared_keys", "hard_negatives"
 
 
 class Inputs(NamedTuple):
@@ -24,32 +24,26 @@ class Inputs(NamedTuple):
     key_mask: Any
     query_groups: Any
     key_groups: Any
+    shared_keys: Any
+    hard_negatives: Any
+    label_smoothing: Any
 
 
-def checked(inputs: Inputs) -> Inputs:
+def checked(inputs: Inputs, exclude_self: bool) -> Inputs:
     """Return the inputs as arrays, or raise an error that names the one at fault."""
     inputs = Inputs(*(_as_array(name, value) for name, value in inputs._asdict().items()))
     _check_shapes(inputs)
+    _check_extra_keys(inputs)
     _check_values(inputs)
+    _check_positives(inputs, exclude_self)
+    # What changes nothing costs nothing, and a queue may start empty.
+    idle = [name for name in _EXTRA_KEYS if np.size(getattr(inputs, name)) == 0]
+    idle += ["label_smoothing"] if _known(inputs.label_smoothing) == 0 else []
     return inputs._replace(
+        **dict.fromkeys(idle),
         query_groups=_as_ids("query_groups", inputs.query_groups),
         key_groups=_as_ids("key_groups", inputs.key_groups),
     )
-
-
-def check_negatives(inputs: Inputs, negatives: Any, num_negatives: Any, key: Any) -> None:
-    """Check that the options which choose the negatives fit together."""
-    if not isinstance(negatives, str) or negatives not in get_args(Negatives):
-        raise ValueError(
-            f"negatives must be one of {get_args(Negatives)}, not {negatives!r}. "
-            "To sample n of them, pass num_negatives=n and key=."
-        )
-    if negatives != "all" and inputs.key_groups is None:
-        raise ValueError(f"negatives={negatives!r} needs key_groups: one integer id for each key.")
-    if num_negatives is not None:
-        check_count("num_negatives", num_negatives)
-        if key is None:
-            raise ValueError("num_negatives draws at random: pass key=jax.random.key(seed) too.")
 
 
 def check_count(name: str, value: Any) -> None:
@@ -97,13 +91,9 @@ def _check_shapes(inputs: Inputs) -> None:
             f"queries {inputs.queries.shape} and keys {inputs.keys.shape} must have the same "
             "number of features in their last axis."
         )
-    if inputs.temperature.shape != ():
-        raise ValueError(f"temperature must be a scalar, not shape {inputs.temperature.shape}.")
-    if inputs.positives is None and num_queries > num_keys:
-        raise ValueError(
-            f"By default query i picks key i, but there are {num_queries} queries and only "
-            f"{num_keys} keys. Pass positives: the row of keys for each query."
-        )
+    for name in ("temperature", "label_smoothing"):
+        if shape := np.shape(getattr(inputs, name)):
+            raise ValueError(f"{name} must be a scalar, not shape {shape}.")
     for name in ("positives", "weights", "query_groups", "key_mask", "key_groups"):
         value = getattr(inputs, name)
         if value is None:
@@ -115,6 +105,21 @@ def _check_shapes(inputs: Inputs) -> None:
             )
         if name not in ("weights", "key_mask") and not jnp.issubdtype(value.dtype, jnp.integer):
             raise TypeError(f"{name} must hold integers, but its dtype is {value.dtype}.")
+
+
+def _check_extra_keys(inputs: Inputs) -> None:
+    count, width = inputs.queries.shape
+    shared, hard = inputs.shared_keys, inputs.hard_negatives
+    if shared is not None and shared.shape[1:] != (width,):
+        raise ValueError(
+            f"shared_keys must have shape (rows, {width}), like keys, not {shared.shape}. "
+            "Negatives that are each query's own go in hard_negatives."
+        )
+    if hard is not None and (hard.ndim != 3 or hard.shape[::2] != (count, width)):
+        raise ValueError(
+            f"hard_negatives must have shape ({count}, negatives, {width}), some for each query, "
+            f"not {hard.shape}. Negatives for all queries go in shared_keys."
+        )
 
 
 def _known(value: Any) -> np.ndarray | None:
@@ -131,22 +136,32 @@ def _check_values(inputs: Inputs) -> None:
             f"temperature must be positive and finite, not {temperature}. "
             "To learn it, optimise its logarithm."
         )
+    smoothing = _known(inputs.label_smoothing)
+    if smoothing is not None and not 0 <= float(smoothing) <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {smoothing}.")
     weights = _known(inputs.weights)
     if weights is not None:
         _require((weights >= 0) & np.isfinite(weights), "weights", weights, "finite and at least 0")
     mask = _known(inputs.key_mask)
     if mask is not None:
         _require((mask == 0) | (mask == 1), "key_mask", mask, "True (a real key) or False")
-    positives = _known(inputs.positives)
-    if positives is not None and (inputs.weights is None or weights is not None):
-        fine = (positives >= 0) & (positives < len(inputs.keys))
-        _require(
-            fine if weights is None else fine | (weights == 0),
-            "positives",
-            positives,
-            f"a row of keys, in the range 0 to {len(inputs.keys) - 1}. "
-            "Give a query that has no positive a weight of 0",
-        )
+
+
+def _check_positives(inputs: Inputs, exclude_self: bool) -> None:
+    positives, weights = _known(inputs.positives), _known(inputs.weights)
+    if positives is None or (inputs.weights is not None and weights is None):
+        return
+    left_out = False if weights is None else weights == 0
+    _require(
+        left_out | (positives >= 0) & (positives < len(inputs.keys)),
+        "positives",
+        positives,
+        f"a row of keys, in the range 0 to {len(inputs.keys) - 1}. "
+        "Give a query that has no positive a weight of 0",
+    )
+    if exclude_self:
+        others = left_out | (positives != np.arange(len(positives)))
+        _require(others, "positives", positives, "another row, since exclude_self=True")
 
 
 def _require(fine: np.ndarray, name: str, values: np.ndarray, contract: str) -> None:

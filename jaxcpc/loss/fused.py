@@ -17,16 +17,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxcpc.loss.negatives import Rule
+
+
+class Features(NamedTuple):
+    """What a sweep scores, or the gradients in it before they are divided by the temperature."""
+
+    queries: Array
+    keys: Array
+    shared_keys: Array | None = None
+
 
 class Softmax(NamedTuple):
-    """Each query's softmax, in two numbers and a verdict."""
+    """Each query's softmax, with scores measured from a reference that no score exceeds."""
 
     lead: Array
-    """The largest score, the positive's included, less the positive's."""
+    """The reference less the positive's score."""
     mass: Array
-    """The sum over the negatives of exp(score − the largest score)."""
+    """The sum over the other candidates of exp(score − the reference)."""
     hits: Array
-    """Whether the positive scores above every negative."""
+    """Whether a positive scores above every negative."""
+    best_positive: Array | None = None
+    """With several positives, the best one's score less that of the one which the sweep used."""
 
     @property
     def normaliser(self) -> Array:
@@ -37,57 +49,77 @@ class Softmax(NamedTuple):
         return self.lead + jnp.log1p(self.mass + jnp.expm1(-self.lead))
 
 
-class Pulls(NamedTuple):
-    """With c = weight × (probability − 1 at the positive): `c @ keys` and `c.T @ queries`."""
+def normalised(lead: Array, mass: Array, hits: Array, best: Array | None) -> tuple[Softmax, Array]:
+    """The softmax from any reference, and the factor by which moving that reference scales odds."""
+    move = jnp.maximum(jnp.log(jax.lax.stop_gradient(mass)), -jax.lax.stop_gradient(lead))
+    factor = jnp.exp(-move)
+    return Softmax(lead + move, mass * factor, hits, best), factor
 
-    on_queries: Array
-    on_keys: Array
+
+class Weights(NamedTuple):
+    """How each query's softmax enters the loss."""
+
+    shares: Array
+    """The weights, over their sum."""
+    hard_log_odds: Array | None
+    """log Σ exp(score − the positive's) over the hard negatives, which no sweep sees."""
+
+    def losses(self, softmax: Softmax) -> Array:
+        if self.hard_log_odds is None:
+            return softmax.losses
+        return jnp.logaddexp(softmax.losses, self.hard_log_odds)
+
+    def per_odds(self, softmax: Softmax) -> Array:
+        """What turns a candidate's odds into the derivative of the loss in its score."""
+        if self.hard_log_odds is None:
+            return self.shares / softmax.normaliser
+        swept = jax.nn.sigmoid(softmax.losses - self.hard_log_odds)
+        return self.shares * swept / softmax.normaliser
 
 
 def with_positives(
-    pulls: Pulls, softmax: Softmax, queries: Array, keys: Array, weights: Array, positives: Array
-) -> Pulls:
-    """Add the positives' part to pulls that were summed over the negatives."""
-    missed = (weights * softmax.mass / softmax.normaliser)[:, None]
-    return Pulls(
-        pulls.on_queries - missed * keys[positives],
-        pulls.on_keys.at[positives].add(-missed * queries),
+    gradients: Features, features: Features, positives: Array, slopes: Array
+) -> Features:
+    """Add the positives' part, given the derivative of the loss in each positive's score."""
+    return gradients._replace(
+        queries=gradients.queries + slopes[:, None] * features.keys[positives],
+        keys=gradients.keys.at[positives].add(slopes[:, None] * features.queries),
     )
 
 
-# sweep(queries, keys, scale, weights, choice): no weights, no pulls.
-Sweep = Callable[[Array, Array, Array, Array | None, Any], tuple[Softmax, Pulls | None]]
+# sweep(features, scale, weights, rule, rows) -> (softmax, gradients): no weights, no gradients.
+# The symmetric sweep has a pair of weights, of rows and of softmaxes, one for each direction.
+Sweep = Callable[[Features, Array, Any, Rule, Any], tuple[Any, Features | None]]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def weighted_loss(
-    sweep: Sweep,
-    queries: Array,
-    keys: Array,
-    scale: Array,
-    weights: Array,
-    choice: Any,
-) -> tuple[Array, Softmax]:
+    sweep: Sweep, features: Features, scale: Array, weights: Any, rule: Rule, rows: Any
+) -> tuple[Array, Any]:
     """Return Σ weight × loss, and the softmax, which carries no gradient."""
-    softmax, _ = sweep(queries, keys, scale, None, choice)
-    return jnp.sum(weights * softmax.losses), softmax
+    softmax, _ = sweep(features, scale, None, rule, rows)
+    return _total(softmax, weights), softmax
 
 
 @weighted_loss.defjvp
 def _weighted_loss_jvp(sweep: Sweep, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    queries, keys, scale, weights, choice = primals
-    softmax, pulls = sweep(queries, keys, scale, weights, choice)
-    assert pulls is not None
-    on_queries, on_keys = pulls
-    gradients = (
-        scale * on_queries,
-        scale * on_keys,
-        jnp.sum(on_queries * queries.astype(scale.dtype)),
-        softmax.losses,
-    )
-    change = sum(
-        jnp.sum(gradient * tangent.astype(scale.dtype))
-        for gradient, tangent in zip(gradients, tangents[:4], strict=True)
-    )
+    features, scale, weights, rule, rows = primals
+    softmax, gradients = sweep(features, scale, weights, rule, rows)
+    assert gradients is not None
+
+    def inner(gradient: Array, tangent: Array) -> Array:
+        return jnp.sum(gradient * tangent.astype(scale.dtype))
+
+    loss, change = jax.jvp(partial(_total, softmax), (weights,), (tangents[2],))
+    change += inner(gradients.queries, features.queries) * tangents[1]
+    for gradient, tangent in zip(gradients, tangents[0], strict=True):
+        if gradient is not None:
+            change += inner(scale * gradient, tangent)
     still = jax.tree.map(jax.custom_derivatives.zero_from_primal, softmax)
-    return (jnp.sum(weights * softmax.losses), softmax), (change, still)
+    return (loss, softmax), (change, still)
+
+
+def _total(softmax: Any, weights: Any) -> Array:
+    if isinstance(weights, Weights):
+        return jnp.sum(weights.shares * weights.losses(softmax))
+    return _total(softmax[0], weights[0]) + _total(softmax[1], weights[1])

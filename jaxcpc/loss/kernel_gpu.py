@@ -1,7 +1,7 @@
 """The tile kernel for a Hopper GPU, in Pallas on Mosaic GPU.
 
 One warpgroup holds 64 own rows in shared memory while two buffers of other rows fill in turn.
-Its registers hold at most 256 features of the pull, so wider rows are shared between programs,
+Its registers hold at most 256 features of the gradient, so wider rows are shared between programs,
 each of which scores the tile again.
 """
 
@@ -28,7 +28,7 @@ def stream(
     other: Other,
     *,
     negatives: Negatives,
-    pull: bool,
+    gradient: bool,
     interpret: Any = None,
 ) -> tuple[Totals, Array | None]:
     """Stream the other rows past the own rows; see `tiles`."""
@@ -39,7 +39,7 @@ def stream(
     own_rows, own = pad(own_rows, own, _TILE, width)
     other_rows, other = pad(other_rows, other, _TILE, width)
     steps = len(other_rows) // _TILE
-    if not pull:
+    if not gradient:
         parts, pieces = 1, 0
 
     def kernel(own_source: Any, other_source: Any, *refs: Any) -> None:
@@ -59,35 +59,35 @@ def stream(
         own_tile, own = own_buffers[0], Own(*(buffer[...] for buffer in own_buffers[1:]))
 
         def take(step: Array, carry: tuple) -> tuple:
-            totals, pulls = carry
+            totals, gradients = carry
             slot = jax.lax.rem(step, jnp.int32(_STAGES))
             plgpu.barrier_wait(other_ready.at[slot])
             others = other_buffers[0].at[slot]
             values = Other(*(buffer[slot] for buffer in other_buffers[1:]))
             products = _scores(own_tile, others)
             totals, odds, shrink = fold(totals, products, own, values, negatives)
-            if pull:
+            if gradient:
                 odds_tile[...] = odds.astype(odds_tile.dtype)
                 plgpu.commit_smem()
                 shrink = jax.lax.broadcast_in_dim(shrink, odds.shape, (0,))
-                pulls = [
+                gradients = [
                     so_far * shrink + _product(odds_tile, others.at[:, _tile(part * pieces + i)])
-                    for i, so_far in enumerate(pulls)
+                    for i, so_far in enumerate(gradients)
                 ]
             plgpu.commit_smem()  # Every warp must have read the slot before it is filled again.
             pl.when(step + _STAGES < steps)(lambda: fetch(step + _STAGES, slot))
-            return totals, pulls
+            return totals, gradients
 
         totals = Totals(*(jnp.full(_TILE, value, jnp.float32) for value in (LOWEST, 0, 0)))
-        pulls = [jnp.zeros((_TILE, _TILE), jnp.float32)] * pieces
-        totals, pulls = jax.lax.fori_loop(0, steps, take, (totals, pulls))
+        gradients = [jnp.zeros((_TILE, _TILE), jnp.float32)] * pieces
+        totals, gradients = jax.lax.fori_loop(0, steps, take, (totals, gradients))
         for ref, value in zip(outputs[:3], totals, strict=True):
             ref[part, mine] = value
-        for i, value in enumerate(pulls):
+        for i, value in enumerate(gradients):
             outputs[3][mine, _tile(part * pieces + i)] = value
 
     owns, others = [own_rows, *own], [other_rows, *other]
-    shapes = [(parts, len(own_rows))] * 3 + [own_rows.shape] * pull
+    shapes = [(parts, len(own_rows))] * 3 + [own_rows.shape] * gradient
     outputs = plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
@@ -104,7 +104,7 @@ def stream(
         interpret=interpret,
     )(owns, others)
     totals = Totals(*(vector[0, :count] for vector in outputs[:3]))
-    return totals, outputs[3][:count, :features] if pull else None
+    return totals, outputs[3][:count, :features] if gradient else None
 
 
 def _tile(index: Any) -> Any:

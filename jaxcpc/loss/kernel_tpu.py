@@ -21,7 +21,7 @@ def stream(
     other: Other,
     *,
     negatives: Negatives,
-    pull: bool,
+    gradient: bool,
     tile: int,
     interpret: bool = False,
 ) -> tuple[Totals, Array | None]:
@@ -42,10 +42,12 @@ def stream(
         return type(refs)(*(ref[...] for ref in refs))
 
     # The output blocks stay on chip along the last grid axis, so they are the accumulators.
-    def kernel(own_ref: Any, own: Any, other_ref: Any, other: Any, totals: Any, pulls: Any) -> None:
+    def kernel(
+        own_ref: Any, own: Any, other_ref: Any, other: Any, totals: Any, gradients: Any
+    ) -> None:
         @pl.when(pl.program_id(1) == 0)
         def _start() -> None:
-            for ref, value in zip((*totals, pulls), (LOWEST, 0, 0, 0), strict=True):
+            for ref, value in zip((*totals, gradients), (LOWEST, 0, 0, 0), strict=True):
                 if ref is not None:
                     ref[...] = jnp.full(ref.shape, value, jnp.float32)
 
@@ -54,25 +56,27 @@ def stream(
         new, odds, shrink = fold(read(totals), products, read(own), read(other), negatives)
         for ref, value in zip(totals, new, strict=True):
             ref[...] = value
-        if pull:
-            pulls[...] = pulls[...] * shrink + product(odds.astype(others.dtype), others, 0)
+        if gradient:
+            gradients[...] = gradients[...] * shrink + product(odds.astype(others.dtype), others, 0)
 
     own_block = pl.BlockSpec((tile, width), lambda i, j: (i, 0))
     own_value = pl.BlockSpec((tile, 1), lambda i, j: (i, 0))
     other_block = pl.BlockSpec((tile, width), lambda i, j: (j, 0))
     other_value = pl.BlockSpec((1, tile), lambda i, j: (0, j))
     column = jax.ShapeDtypeStruct((len(own_rows), 1), jnp.float32)
-    totals, pulls = pl.pallas_call(
+    totals, gradients = pl.pallas_call(
         kernel,
         grid=(len(own_rows) // tile, len(other_rows) // tile),
         in_specs=(own_block, Own(*[own_value] * 3), other_block, Other(*[other_value] * 4)),
-        out_specs=(Totals(*[own_value] * 3), own_block if pull else None),
+        out_specs=(Totals(*[own_value] * 3), own_block if gradient else None),
         out_shape=(
             Totals(*[column] * 3),
-            jax.ShapeDtypeStruct(own_rows.shape, jnp.float32) if pull else None,
+            jax.ShapeDtypeStruct(own_rows.shape, jnp.float32) if gradient else None,
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         interpret=interpret,
         name="info_nce",
     )(own_rows, Own(*(v[:, None] for v in own)), other_rows, Other(*(v[None, :] for v in other)))
-    return Totals(*(v[:count, 0] for v in totals)), pulls[:count, :features] if pull else None
+    return Totals(*(v[:count, 0] for v in totals)), gradients[
+        :count, :features
+    ] if gradient else None

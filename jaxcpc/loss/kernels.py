@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcpc.loss.fused import Pulls, Softmax, with_positives
+from jaxcpc.loss.fused import Features, Softmax, Weights, with_positives
 from jaxcpc.loss.negatives import Rows, Rule
 from jaxcpc.loss.tiles import Other, Own, Totals
 
@@ -33,17 +33,19 @@ def tpu_tile(dtype: Any, features: int) -> int:
 
 
 def sweep_tiles(
-    queries: Array,
-    keys: Array,
+    features: Features,
     scale: Array,
-    weights: Array | None,
-    choice: tuple[Rule, Rows],
+    weights: Weights | None,
+    rule: Rule,
+    rows: Rows,
     *,
     block_size: int,
-) -> tuple[Softmax, Pulls | None]:
+) -> tuple[Softmax, Features | None]:
     """Score every query against every key, a tile at a time."""
-    rule, rows = choice
-    stream = partial(_stream, negatives=rule.negatives, pull=weights is not None, tile=block_size)
+    queries, keys, _ = features
+    stream = partial(
+        _stream, negatives=rule.negatives, gradient=weights is not None, tile=block_size
+    )
     query_ids = _ids(rows.positives, rows.groups)
     key_ids = _ids(jnp.arange(len(keys), dtype=jnp.int32), rule.groups)
     real = jnp.ones(len(keys), bool) if rule.mask is None else rule.mask
@@ -61,14 +63,14 @@ def sweep_tiles(
     if weights is None:
         return softmax, None
 
-    share = weights / softmax.normaliser
+    share = weights.per_odds(softmax)
     totals, on_keys = stream(
         keys, Own(*key_ids, jnp.full(len(keys), scale)), queries, Other(*query_ids, peak, share)
     )
     # No product exceeds its query's peak, except by the rounding of this second pass.
     regrow = jnp.where(real, jnp.exp(jnp.minimum(totals.largest, 0) * scale), 0)
-    pulls = Pulls((share * shrink)[:, None] * on_queries, regrow[:, None] * on_keys)
-    return softmax, with_positives(pulls, softmax, queries, keys, weights, rows.positives)
+    gradients = Features((share * shrink)[:, None] * on_queries, regrow[:, None] * on_keys)
+    return softmax, with_positives(gradients, features, rows.positives, -share * softmax.mass)
 
 
 def _ids(index: Array, groups: Array | None) -> tuple[Array, Array]:

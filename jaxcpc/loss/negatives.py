@@ -1,10 +1,11 @@
 """Which keys are a query's negatives, without a queries × keys mask.
 
-The rule is kept as one id a query and one a key, and is expanded a block at a time. Counting
-and sampling sort the keys by group, which makes each query's negatives one cyclic run.
+The rule is kept as one id a query and one a key, and is expanded a block at a time. Sampling
+sorts the keys by group, which makes each query's negatives one cyclic run.
 """
 
 import dataclasses
+import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -14,33 +15,54 @@ from jaxtyping import Array, Int
 Negatives = Literal["all", "same_group", "other_groups"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """What the rule needs to know of each query."""
 
     positives: Array
-    groups: Array | None
+    """The row of its positive. Of several, any one."""
+    groups: Array | None = None
+    itself: Array | None = None
+    """The row of a key that is left out, as it is the query itself."""
+    mask: Array | None = None
+    """False for padding, where queries are candidates too: in the symmetric loss."""
+    sampled: Array | None = None
+    """The rows of its negatives, where they were sampled."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """What the rule needs to know of each key. The groups are None for "all"."""
+    """What the rule needs to know of each key. The groups are None when nothing uses them."""
 
     mask: Array | None
     groups: Array | None
     negatives: Negatives = dataclasses.field(metadata={"static": True})
+    several_positives: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-def is_allowed(rule: Rule, rows: Rows) -> Array | None:
+def is_row(rows: Array, num_keys: int) -> Array:
+    """One True a query. A scatter would stop XLA from writing the odds over the scores."""
+    return jnp.arange(num_keys)[None, :] == rows[:, None]
+
+
+def is_same_group(rule: Rule, rows: Rows) -> Array:
+    assert rule.groups is not None and rows.groups is not None
+    return rule.groups[None, :] == rows.groups[:, None]
+
+
+def is_allowed(rule: Rule, rows: Rows, num_keys: int) -> Array | None:
     """Expand the rule for a block of queries, without regard to positives. None allows all."""
-    real = None if rule.mask is None else rule.mask[None, :]
-    if rule.groups is None or rows.groups is None:
-        return real
-    same = rule.groups[None, :] == rows.groups[:, None]
-    chosen = same if rule.negatives == "same_group" else ~same
-    return chosen if real is None else chosen & real
+    conditions = []
+    if rule.mask is not None:
+        conditions.append(rule.mask[None, :])
+    if rows.mask is not None:
+        conditions.append(rows.mask[:, None])
+    if rows.itself is not None:
+        conditions.append(~is_row(rows.itself, num_keys))
+    if rule.negatives != "all":
+        same = is_same_group(rule, rows)
+        conditions.append(same if rule.negatives == "same_group" else ~same)
+    return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
 
 class _Runs(NamedTuple):
@@ -53,7 +75,7 @@ class _Runs(NamedTuple):
     holds_positive: Array
 
 
-def _runs(rule: Rule, rows: Rows, num_keys: int, shuffle: Array | None = None) -> _Runs:
+def _runs(rule: Rule, rows: Rows, num_keys: int, shuffle: Array) -> _Runs:
     """Sort the keys by group, the masked ones last, and within a group by `shuffle`."""
     mask = jnp.ones(num_keys, bool) if rule.mask is None else rule.mask
     real, holds_positive = mask.sum(), mask[rows.positives]
@@ -71,12 +93,6 @@ def _runs(rule: Rule, rows: Rows, num_keys: int, shuffle: Array | None = None) -
     if rule.negatives == "same_group":
         return _Runs(order, real, first, end - first, holds_positive & same)
     return _Runs(order, real, end, real - (end - first), holds_positive & ~same)
-
-
-def count_negatives(rule: Rule, rows: Rows, num_keys: int) -> Int[Array, " rows"]:
-    """How many negatives the rule gives each query."""
-    runs = _runs(rule, rows, num_keys)
-    return runs.length - runs.holds_positive
 
 
 def sample_negatives(

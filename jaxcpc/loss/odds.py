@@ -10,16 +10,29 @@ from jaxtyping import Array
 # It stays below 2 at f = 1.
 _POLYNOMIAL = (1.86713005e-3, 9.01703071e-3, 5.57999127e-2, 2.40164444e-1, 6.93151295e-1, 1.0)
 
+# Scores within this many nats of their reference need no maximum: e⁴⁴ is 2⁶⁴, which leaves float32
+# half its exponents for sums, weights and features.
+SAFE_RANGE = 44.0
+
+
+def is_large_on_cpu(scores: Array) -> bool:
+    """Whether a pass over the scores costs much more than a branch or the waking of threads."""
+    return jax.default_backend() == "cpu" and scores.size > 2**14
+
+
+def norms(rows: Array) -> Array:
+    """Each row's length. The product of two is a bound on their score."""
+    return jnp.linalg.norm(jax.lax.stop_gradient(rows), axis=1)
+
 
 def odds_of(gaps: Array, scale: Array) -> Array:
-    """exp(scale × gaps) for gaps of at most 0. It is 1 only where the gap is exactly 0."""
-    # XLA spreads the polynomial over threads even when waking them costs more than it saves.
-    if jax.default_backend() == "cpu" and gaps.dtype == jnp.float32 and gaps.size > 2**14:
+    """exp(scale × gaps), up to e⁸⁸. It is 1 at a gap of 0, and below 1 at any gap below that."""
+    if is_large_on_cpu(gaps) and gaps.dtype == jnp.float32:
         return _power_of_two(gaps * (scale * math.log2(math.e)))
     odds = jnp.exp(gaps * scale)
     # No comparison: XLA would write its Booleans to a GPU's memory in a pass of their own.
-    most = 1 + jnp.finfo(odds.dtype).epsneg * jnp.sign(gaps)
-    return odds - jax.lax.stop_gradient(jnp.maximum(odds - most, 0))
+    excess = jnp.maximum(odds - (1 - jnp.finfo(odds.dtype).epsneg), 0)
+    return odds + jax.lax.stop_gradient(excess * jnp.minimum(jnp.sign(gaps), 0))
 
 
 def _power_of_two(power: Array) -> Array:

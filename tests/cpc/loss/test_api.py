@@ -72,7 +72,7 @@ def test_half_precision_accumulates_in_float32(dtype, fused, dense, agree):
     result, expected = fused(queries, keys, None, 8.0), dense(queries, keys, None, 8.0)
     assert result["loss"].dtype == jnp.float32
     assert result["loss"] == pytest.approx(expected.loss, rel=2e-6)
-    assert result["gradients"][0].dtype == dtype
+    assert result["gradients"]["queries"].dtype == dtype
     agree(result, expected, tolerance=float(jnp.finfo(dtype).eps))
 
 
@@ -90,7 +90,7 @@ def test_a_loss_near_zero_keeps_its_digits(rows, fused):
     features, loss = np.eye(rows, dtype=np.float32), (rows - 1) * np.exp(-40)
     result = fused(features, features, None, 0.025)
     assert result["loss"] == pytest.approx(loss, rel=1e-4, abs=0)
-    assert result["gradients"][2] == pytest.approx(1600 * loss, rel=1e-4, abs=0)
+    assert result["gradients"]["temperature"] == pytest.approx(1600 * loss, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize("nothing", [{"key_mask": np.zeros(16, bool)}, {"weights": np.zeros(16)}])
@@ -170,7 +170,7 @@ def test_the_scores_never_exist_at_once():
 @pytest.mark.parametrize("negatives", ["all", "other_groups"])
 def test_only_one_block_of_scores_exists_at_a_time(negatives):
     def loss(queries, keys):
-        groups = np.arange(16384) // 64
+        groups = None if negatives == "all" else np.arange(16384) // 64
         return info_nce_with_metrics(queries, keys, key_groups=groups, negatives=negatives)
 
     rows = jax.ShapeDtypeStruct((16384, 16), jnp.float32)

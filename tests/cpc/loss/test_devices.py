@@ -21,9 +21,9 @@ def spread(step, mode, devices):
     return jax.jit(jax.shard_map(step, mesh=mesh, check_vma=mode == "checked", **specs))
 
 
-def global_batch(problem, devices):
+def global_batch(problem, devices, negatives="all"):
     """Arrays with each device's own positives, and the same with global positives."""
-    arrays = {k: v for k, v in problem(0, 16, 24, 4).items() if np.ndim(v)}
+    arrays = {k: v for k, v in problem(0, 16, 24, 4, negatives).items() if np.ndim(v)}
     arrays["positives"] %= 24 // devices
     arrays["weights"][: 16 // devices] = 0
     offsets = np.repeat(np.arange(devices), 16 // devices) * (24 // devices)
@@ -43,7 +43,7 @@ PARAMETERS = {"queries": np.eye(4), "keys": np.eye(4), "temperature": np.float32
 
 @pytest.mark.parametrize(("mode", "devices"), [("pmap", 4), ("checked", 4), ("unchecked", 4)])
 def test_pmean_of_the_gradients_is_the_gradient_of_the_global_loss(mode, devices, problem, dense):
-    local, whole = global_batch(problem, devices)
+    local, whole = global_batch(problem, devices, "other_groups")
 
     def step(parameters, arrays):
         values, gradients = jax.value_and_grad(model_loss, has_aux=True)(
@@ -57,9 +57,9 @@ def test_pmean_of_the_gradients_is_the_gradient_of_the_global_loss(mode, devices
         [loss, *metrics], [expected.loss, expected.accuracy, expected.bound], 1e-5
     )
     wanted = {
-        "queries": whole["queries"].T @ expected.gradients[0],
-        "keys": whole["keys"].T @ expected.gradients[1],
-        "temperature": expected.gradients[2],
+        "queries": whole["queries"].T @ expected.gradients["queries"],
+        "keys": whole["keys"].T @ expected.gradients["keys"],
+        "temperature": expected.gradients["temperature"],
     }
     chex.assert_trees_all_close(jax.device_get(gradients), wanted, rtol=1e-4, atol=1e-6)
 
@@ -87,3 +87,13 @@ def test_arrays_sharded_under_plain_jit_need_no_axis_name(problem, fused, dense,
     sharding = jax.NamedSharding(mesh, PartitionSpec("devices"))
     placed = {k: jax.device_put(v, sharding) if np.ndim(v) else v for k, v in arguments.items()}
     agree(fused(**placed, block_size=4), dense(**arguments))
+
+
+def test_a_mesh_axis_that_vmap_has_taken_is_left_to_it(dense):
+    queries, keys = np.random.default_rng(0).normal(size=(2, 4, 12, 2))
+    mesh = jax.make_mesh((4,), ("devices",), (AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put((queries, keys), PartitionSpec("devices"))
+        losses = jax.jit(jax.vmap(info_nce, spmd_axis_name="devices"))(*placed)
+    expected = [dense(*pair).loss for pair in zip(queries, keys, strict=True)]
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)

@@ -18,7 +18,8 @@ def test_the_tpu_kernel_matches_the_dense_loss_when_interpreted(
     negatives, problem, fused, dense, agree
 ):
     arguments = problem(0, 150, 270, 10, negatives)
-    arguments["query_groups"][:5] = 99  # These have no negative in their own group.
+    if negatives == "same_group":
+        arguments["query_groups"][:5] = 99  # These have no negative in their own group.
     options = {"implementation": "pallas", "block_size": 128}
     agree(fused(**arguments, **options), dense(**arguments))
     extreme = arguments | {"temperature": 0.001}

@@ -7,13 +7,9 @@ from jaxcpc.loss.negatives import Rows, Rule, sample_negatives
 
 
 def sampler(arguments, size):
-    grouped = arguments["negatives"] != "all"
-
     def sample(key, arrays):
-        rule = Rule(
-            arrays["key_mask"], arrays["key_groups"] if grouped else None, arguments["negatives"]
-        )
-        rows = Rows(arrays["positives"], arrays["query_groups"] if grouped else None)
+        rule = Rule(arrays["key_mask"], arrays.get("key_groups"), arguments["negatives"])
+        rows = Rows(arrays["positives"], arrays.get("query_groups"))
         return sample_negatives(key, rule, rows, len(rule.mask), size)
 
     arrays = {name: value for name, value in arguments.items() if name != "negatives"}
