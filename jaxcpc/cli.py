@@ -30,6 +30,10 @@ class Kind(enum.StrEnum):
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A file, or a folder searched in depth.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A folder that `jaxcpc train` wrote.")]
+Encoding = Annotated[
+    str | None,
+    Option(help="Of text files and tables, such as cp1251. Default: Unicode, or Windows-1252."),
+]
 Plot = Annotated[Path | None, Option(help="Also draw the features to this PNG, PDF or SVG file.")]
 
 
@@ -57,6 +61,7 @@ def train(
     dtype: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
     checkpoint_every: Annotated[int | None, Option(min=1, help="Steps. Default: 30 s.")] = None,
     distributed: Annotated[bool, Option(help="Call jax.distributed.initialize() first.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Train on unlabelled files. Run the same command again to resume."""
     with _plain_messages():
@@ -69,12 +74,17 @@ def train(
 
         rule = int(negatives) if negatives.isdecimal() else negatives.replace("-", "_")
         check_negatives(rule)
-        model, source = model_for_files(kind.value, data, preset, seed)
+        if kind is Kind.text and encoding:
+            model, source = _text_model(data, preset, seed, encoding)
+        else:
+            model, source = model_for_files(kind.value, data, preset, seed)
+        held_out = _decoded(model, _share_or_path(validation), encoding)
+        grouped = groups or rule == "same_group"
         _say(f"Training {type(model).__name__} {preset} on {len(source.names)} file(s).")
         run = jaxcpc.train(
             jax.random.key(seed), model, source, steps=steps, batch_size=batch_size, window=window,
-            negatives=rule, validation=_share_or_path(validation), learning_rate=learning_rate,
-            groups=_groups(source.names, groups) if groups or rule == "same_group" else None,
+            negatives=rule, validation=held_out, learning_rate=learning_rate,
+            groups=_groups(source.names, groups, encoding) if grouped else None,
             schedule=schedule, clip=clip or None, weight_decay=weight_decay, dtype=dtype,
             checkpoint=out, checkpoint_every=checkpoint_every, progress=True,
         )  # fmt: skip
@@ -90,6 +100,7 @@ def embed(
     data: Data,
     out: Annotated[Path, Option(help="The .npz file to write: `names` and `features`.")],
     plot: Plot = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write one row of features for each file, in sorted order."""
     with _plain_messages():
@@ -99,7 +110,8 @@ def embed(
 
         _check_output(out, (".npz",))
         _check_output(plot, _PICTURES)
-        result = jaxcpc.embed(jaxcpc.load(run), data)
+        model = jaxcpc.load(run)
+        result = jaxcpc.embed(model, _decoded(model, data, encoding))
         with atomic(out) as file:
             names, damaged = np.array(result.names), np.array(sorted(result.damaged), str)
             np.savez(file, names=names, features=result.features, damaged=damaged, version=1)
@@ -117,6 +129,7 @@ def probe(
     labels: Annotated[Path, Option(help="A CSV table of file names and labels.")],
     column: Annotated[str | None, Option(help="The title of the labels' column.")] = None,
     plot: Plot = None,
+    encoding: Encoding = None,
 ) -> None:
     """Score a linear classifier on the features, beside the untrained network's.
 
@@ -131,8 +144,8 @@ def probe(
 
         _check_output(plot, _PICTURES)
         model = jaxcpc.load(run)
-        source = open_data(model, data)
-        table = read_labels(labels, source.names, column)
+        source = open_data(model, _decoded(model, data, encoding))
+        table = read_labels(labels, source.names, column, encoding)
         if table.is_test is not None and len(set(table.is_test)) < 2:
             raise ValueError(f"The split column of {labels} needs both train and test rows.")
         wanted = {source.names[row]: index for index, row in enumerate(table.rows)}
@@ -177,7 +190,26 @@ def _share_or_path(text: str) -> float | Path:
         return Path(text)
 
 
-def _groups(names: list[str], table: Path | None) -> list[str]:
+def _decoded(model: Any, data: Any, encoding: str | None) -> Any:
+    from jaxcpc.data.source import Reading
+    from jaxcpc.data.text import TextFiles
+
+    is_text = isinstance(model, jaxcpc.TextCPC) and isinstance(data, Path)
+    return TextFiles(data, Reading(encoding)) if is_text else data
+
+
+def _text_model(data: Path, preset: str, seed: int, encoding: str) -> tuple[Any, Any]:
+    from flax import nnx
+
+    from jaxcpc.data.source import Reading
+    from jaxcpc.data.text import TextFiles
+
+    texts = TextFiles(data, Reading(encoding))
+    size = min(len(texts.counts), 8_000 if preset == "small" else 20_000) + 2
+    return jaxcpc.TextCPC(size, preset, rngs=nnx.Rngs(seed)), texts
+
+
+def _groups(names: list[str], table: Path | None, encoding: str | None) -> list[str]:
     from jaxcpc.data.labels import read_labels
 
     if table is None:
@@ -186,7 +218,7 @@ def _groups(names: list[str], table: Path | None) -> list[str]:
                 f"{loose[0]!r} has no group. Put each group in a folder, or pass --groups FILE.csv."
             )
         return [name.partition("/")[0] for name in names]
-    found = read_labels(table, names)
+    found = read_labels(table, names, encoding=encoding)
     if missing := sorted(set(range(len(names))) - set(found.rows)):
         raise ValueError(f"{table} has no group for {len(missing)} file(s): {names[missing[0]]!r}.")
     return found.labels

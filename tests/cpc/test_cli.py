@@ -74,12 +74,32 @@ def test_train_embed_and_probe(tmp_path, kind, write, ending):
     assert "commonest class   50.0%" in output
 
 
+def test_every_command_takes_an_encoding(tmp_path):
+    data, folder, table = tmp_path / "data", tmp_path / "run", tmp_path / "labels.csv"
+    data.mkdir()
+    kinds = ["море", "кот"] * 5
+    for index, kind in enumerate(kinds):
+        (data / f"{index}.txt").write_text(f"{kind} спит\n" * 5, "cp1251")
+    table.write_text("".join(f"{n}.txt,{kind}\n" for n, kind in enumerate(kinds)), "cp1251")
+    train = "train", "text", data, "--out", folder, "--steps", 1, "--validation", data
+    commands = [
+        (*train, "--negatives", "same-group", "--groups", table),
+        ("embed", folder, data, "--out", tmp_path / "a.npz"),
+        ("probe", folder, data, "--labels", table),
+    ]
+    for command in commands:
+        assert "Windows-1252" not in run(*command, "--encoding", "cp1251")
+    assert jaxcpc.load(folder).words == ["спит", "кот", "море"]
+    assert "read as Windows-1252" in run(*commands[1])
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         ("train audio {0}/typo --out {0}/run", "typo does not exist"),
         ("train audio {0} --out {0}/run --preset v2", "no audio preset 'v2'"),
         ("train text {0} --out {0}/run --negatives all", "negatives must be one of"),
+        ("train text {0} --out {0}/run --encoding latin99", "not a text encoding"),
         ("embed {0} {0} --out {0}/a.npz", "is not a jaxcpc run"),
         ("embed {0} {0} --out {0}/labels.csv", "ending in .npz"),
     ],
