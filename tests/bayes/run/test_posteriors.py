@@ -10,7 +10,6 @@ import jaxbayes as jb
 from benchmarks import exact, posteriors
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
-PRECISIONS = pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
 MANY_CHAINS = {"kernel": jb.hmc(), "chains": 256, "draws": 40}
 
 
@@ -31,10 +30,13 @@ def slow_but_earnings(names):
 
 
 @pytest.mark.parametrize("name", exact.BUILDERS)
-@PRECISIONS
-def test_the_defaults_give_exact_answers(name, double):
-    with jax.enable_x64(double):
-        check(exact.BUILDERS[name]())
+def test_the_defaults_give_exact_answers(name):
+    check(exact.BUILDERS[name]())
+
+
+@pytest.mark.parametrize("name", slow_but_earnings(exact.BUILDERS))
+def test_the_defaults_give_exact_answers_in_float64(name, x64):
+    check(exact.BUILDERS[name]())
 
 
 @pytest.mark.parametrize("name", slow_but_earnings(exact.BUILDERS))
@@ -53,7 +55,7 @@ def test_a_dropped_jacobian_is_caught():
 
 
 @pytest.mark.parametrize("name", posteriors.BUILDERS)
-@PRECISIONS
+@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
 def test_the_defaults_are_right(name, double, shared):
     with jax.enable_x64(double):
         check(posteriors.load(name, shared / "posteriors"))
