@@ -55,3 +55,12 @@ def transposed(array: Array) -> Array:
     keys' gradient is summed as (features, keys).
     """
     return jax.lax.optimization_barrier(jax.lax.optimization_barrier(array).T)
+
+
+def add_gradients(
+    on_columns: list[Array], slopes: list[Array], queries: Array, keys: list[Array]
+) -> tuple[list[Array], Any]:
+    """Add a block's part to the transposed gradient in each array of keys, and give its own."""
+    slopes, queries = [part.astype(keys[0].dtype) for part in slopes], transposed(queries)
+    on_columns = [old + product(queries, new) for old, new in zip(on_columns, slopes, strict=True)]
+    return on_columns, sum(map(product, slopes, keys))

@@ -82,7 +82,8 @@ def prepare(inputs: Inputs, options: Options, key: Array | None) -> Direction:
     corrections, hard_log_odds, hardest = jnp.zeros_like(shares), None, None
     if hard is not None:
         # The score of a difference, so that a copy of the positive ties with it exactly.
-        gaps = jnp.sum(scaled[:, None] * (hard - wide[rows.positives][:, None]), axis=2)
+        differences = hard - wide[rows.positives][:, None]
+        gaps = jnp.einsum("qd,qkd->qk", scaled, differences, precision="highest")
         hard_log_odds, hardest = jax.nn.logsumexp(gaps, axis=1), gaps.max(axis=1)
     if rule.several_positives or inputs.label_smoothing is not None:
         extras = inputs._replace(keys=wide, hard_negatives=hard)

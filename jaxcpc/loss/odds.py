@@ -44,4 +44,7 @@ def _power_of_two(power: Array) -> Array:
         rest = rest * fraction + coefficient
     # Adding 2²³ leaves the biased exponent in the low bits. An exponent of 0 spells zero.
     exponent = jax.lax.bitcast_convert_type(whole + (127 + 2**23), jnp.int32)
-    return rest * jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    result = rest * jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    # This changes no value. It stops XLA from moving the polynomial into a sum that follows,
+    # where each coefficient would become an array of the block's size.
+    return jnp.where(whole == -127, 0, result)

@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcpc.loss.blocks import LEFT_OUT, product, scan_blocks, transposed, varying_zero
+from jaxcpc.loss.blocks import (
+    LEFT_OUT,
+    add_gradients,
+    product,
+    scan_blocks,
+    transposed,
+    varying_zero,
+)
 from jaxcpc.loss.fused import Features, Softmax, Weights, normalised, with_positives
 from jaxcpc.loss.negatives import Rows, Rule, is_allowed, is_row, is_same_group
 from jaxcpc.loss.odds import SAFE_RANGE, is_large_on_cpu, norms, odds_of
@@ -36,12 +43,8 @@ def sweep_all(
         if weights is None:
             return on_columns, (softmax, None)
         share = (weights.per_odds(softmax) * factor)[:, None]
-        weighted = transposed(share * queries)
-        odds = [part.astype(queries.dtype) for part in odds]
-        on_columns = [
-            old + product(weighted, new) for old, new in zip(on_columns, odds, strict=True)
-        ]
-        return on_columns, (softmax, share * sum(map(product, odds, keys)))
+        on_columns, on_queries = add_gradients(on_columns, odds, share * queries, keys)
+        return on_columns, (softmax, share * on_queries)
 
     per_query = features.queries, weights, rows, longest * norms(features.queries)
     zero = varying_zero((features, scale, weights, rule, rows), scale.dtype)

@@ -8,14 +8,22 @@ A lone positive is kept out of the sums, as in the other sweeps. Several positiv
 the one that stands for them is not the same entry in both directions.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcpc.loss.blocks import LEFT_OUT, padded, product, scan_blocks, transposed, varying_zero
+from jaxcpc.loss.blocks import (
+    LEFT_OUT,
+    add_gradients,
+    padded,
+    product,
+    scan_blocks,
+    transposed,
+    varying_zero,
+)
 from jaxcpc.loss.devices import device_count, device_index, gather, maximum, total
 from jaxcpc.loss.fused import Features, Softmax, Weights, normalised, with_positives
 from jaxcpc.loss.negatives import Rows, Rule, is_allowed, is_row, is_same_group
@@ -46,6 +54,19 @@ class _Totals(NamedTuple):
     best_negative: Array
 
 
+class _Setting(NamedTuple):
+    """What both passes share."""
+
+    features: Features
+    scale: Array
+    rule: Rule
+    rows: Rows
+    safe: Array
+    """Whether all scores are so near 0 that rows and columns can share their exponentials."""
+    zero: Array
+    block_size: int
+
+
 def sweep_symmetric(
     features: Features,
     scale: Array,
@@ -69,7 +90,8 @@ def sweep_symmetric(
     zero = varying_zero((features, scale, weights, rule, rows), scale.dtype)
     bound = maximum(norms(features.queries).max(), axis_name) * norms(features.keys).max()
     safe = bound * scale < SAFE_RANGE
-    by_row, by_column = _totals(features, scale, rule, query_rows, picked, safe, zero, block_size)
+    setting = _Setting(features, scale, rule, query_rows, safe, zero, block_size)
+    by_row, by_column = _totals(setting, picked)
     by_column = jax.tree.map(own_part, _across_devices(by_column, scale, axis_name))
     directions = [_softmax(totals, scale, rule) for totals in (by_row, by_column)]
     (forward, *_), (reverse, *_) = directions
@@ -82,7 +104,7 @@ def sweep_symmetric(
         sides.append((reference, share * factor))
         slopes.append(-share * (softmax.normaliser if rule.several_positives else softmax.mass))
     *columns, key_slopes = (gather(part, axis_name)[:num_keys] for part in (*sides[1], slopes[1]))
-    gradients = _gradients(features, scale, rule, query_rows, sides[0], columns, zero, block_size)
+    gradients = _gradients(setting, sides[0], columns)
     gradients = with_positives(gradients, features, query_rows.positives, slopes[0])
     key_slopes *= (picked >= 0) & (picked < count)
     picked = jnp.clip(picked, 0, count - 1)
@@ -102,18 +124,19 @@ def _is_summed(rule: Rule, rows: Rows, num_keys: int) -> Array:
     return allowed if rule.several_positives else allowed & ~is_row(rows.positives, num_keys)
 
 
-def _totals(
-    features: Features,
-    scale: Array,
-    rule: Rule,
-    rows: Rows,
-    picked: Array,
-    safe: Array,
-    zero: Array,
-    block_size: int,
-) -> tuple[_Totals, _Totals]:
+def _masked(products: Array, rule: Rule, rows: Rows) -> Array:
+    return jnp.where(_is_summed(rule, rows, products.shape[1]), products, LEFT_OUT)
+
+
+def _either(safe: Array, shortcut: Callable, general: Callable, products: Array, *rest: Any) -> Any:
+    if not is_large_on_cpu(products):
+        return general(products, *rest)
+    return jax.lax.cond(safe, shortcut, general, products, *rest)
+
+
+def _totals(setting: _Setting, picked: Array) -> tuple[_Totals, _Totals]:
     """The first pass. `picked` is the row of each column's positive, which may be out of range."""
-    queries, keys, shared_keys = features
+    (queries, keys, shared_keys), scale, rule, rows, safe, zero, block_size = setting
 
     def step(so_far: _Totals, block: tuple) -> tuple[_Totals, _Totals]:
         queries, rows, numbers = block
@@ -124,7 +147,7 @@ def _totals(
             products[jnp.arange(len(queries)), rows.positives],
             jnp.where(held, products[jnp.where(held, place, 0), jnp.arange(len(keys))], 0),
         )
-        sums = _both_sums(products, scale, rule, rows, safe)
+        sums = _either(safe, _sums_from_zero, _sums_from_largest, products, scale, rule, rows)
         best = _best(jax.lax.stop_gradient(products), rule, rows)
         by_row, by_column = (_Totals(sums[i], positives[i], *best[i]) for i in range(2))
         if shared_keys is not None:
@@ -149,27 +172,18 @@ def _totals(
 
 def _sums(products: Array, scale: Array, axis: int) -> _Sums:
     largest = jax.lax.stop_gradient(products).max(axis, keepdims=True)
-    return _Sums(largest.squeeze(axis), jnp.exp((products - largest) * scale).sum(axis))
+    return _Sums(largest.squeeze(axis), odds_of(products - largest, scale).sum(axis))
 
 
-def _both_sums(products: Array, scale: Array, rule: Rule, rows: Rows, safe: Array) -> list[_Sums]:
-    """The sums of a block's rows and of its columns. `safe` scores share their exponentials."""
+def _sums_from_largest(products: Array, scale: Array, rule: Rule, rows: Rows) -> list[_Sums]:
+    products = _masked(products, rule, rows)
+    return [_sums(products, scale, axis) for axis in (1, 0)]
 
-    def masked(products: Array) -> Array:
-        return jnp.where(_is_summed(rule, rows, products.shape[1]), products, LEFT_OUT)
 
-    def from_zero(products: Array) -> list[_Sums]:
-        odds = odds_of(masked(products), scale)
-        masses = odds.sum(axis=1), odds.sum(axis=0)
-        return [_Sums(jax.lax.stop_gradient(mass) * 0, mass) for mass in masses]
-
-    def from_largest(products: Array) -> list[_Sums]:
-        products = masked(products)
-        return [_sums(products, scale, axis) for axis in (1, 0)]
-
-    if not is_large_on_cpu(products):
-        return from_largest(products)
-    return jax.lax.cond(safe, from_zero, from_largest, products)
+def _sums_from_zero(products: Array, scale: Array, rule: Rule, rows: Rows) -> list[_Sums]:
+    odds = odds_of(_masked(products, rule, rows), scale)
+    masses = odds.sum(axis=1), odds.sum(axis=0)
+    return [_Sums(jax.lax.stop_gradient(mass) * 0, mass) for mass in masses]
 
 
 def _best(products: Array, rule: Rule, rows: Rows) -> list[tuple[Array, Array]]:
@@ -204,34 +218,30 @@ def _softmax(totals: _Totals, scale: Array, rule: Rule) -> tuple[Softmax, Array,
     return softmax._replace(mass=others), reference, factor
 
 
-def _gradients(
-    features: Features,
-    scale: Array,
-    rule: Rule,
-    rows: Rows,
-    by_row: Any,
-    by_column: Any,
-    zero: Array,
-    block_size: int,
-) -> Features:
+def _gradients(setting: _Setting, by_row: Any, by_column: Any) -> Features:
     """The second pass, given each row's and each column's reference and the weight of its odds."""
+    features, scale, rule, rows, safe, zero, block_size = setting
     keys = [array for array in features[1:] if array is not None]
+
+    def weighted(products: Array, side: Any, axis: int) -> Array:
+        reference, share = (jnp.expand_dims(vector, axis) for vector in side)
+        return share * odds_of(products - reference, scale)
+
+    def from_references(products: Array, rows: Rows, by_row: Any) -> Array:
+        products = _masked(products, rule, rows)
+        return weighted(products, by_row, 1) + weighted(products, by_column, 0)
+
+    def from_zero(products: Array, rows: Rows, by_row: Any) -> Array:
+        shares = [share * jnp.exp(-reference * scale) for reference, share in (by_row, by_column)]
+        odds = odds_of(_masked(products, rule, rows), scale)
+        return odds * (shares[0][:, None] + shares[1][None, :])
 
     def step(on_columns: list[Array], block: tuple) -> tuple[list[Array], Any]:
         queries, rows, by_row = block
-        products = [product(queries, array.T) for array in keys]
-        summed = _is_summed(rule, rows, len(keys[0]))
-        # Made from the block, because `grad` would lift a constant out of the scan at full size.
-        fill = jnp.minimum(jax.lax.stop_gradient(products[0][:, :1]), LEFT_OUT)
-        products[0] = jnp.where(summed, products[0], fill)
-        reference, share = (vector[:, None] for vector in by_row)
-        slopes = [share * odds_of(part - reference, scale) for part in products]
-        reference, share = (vector[None, :] for vector in by_column)
-        slopes[0] += share * odds_of(products[0] - reference, scale)
-        slopes = [part.astype(queries.dtype) for part in slopes]
-        left = transposed(queries)
-        on_columns = [old + product(left, new) for old, new in zip(on_columns, slopes, strict=True)]
-        return on_columns, sum(map(product, slopes, keys))
+        first, *shared = (product(queries, array.T) for array in keys)
+        slopes = [_either(safe, from_zero, from_references, first, rows, by_row)]
+        slopes += [weighted(products, by_row, 1) for products in shared]
+        return add_gradients(on_columns, slopes, queries, keys)
 
     start = [jnp.broadcast_to(zero, array.T.shape) for array in keys]
     on_columns, on_queries = scan_blocks(step, start, (features.queries, rows, by_row), block_size)
