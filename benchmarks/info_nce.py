@@ -23,8 +23,11 @@ from benchmarks.suite.tables import table
 from jaxcpc.loss import info_nce
 
 SMALL = [(64, 64), (256, 128), (256, 512), (1024, 128)]
-LARGE = [(n, d) for n in (4096, 16384, 32768) for d in (64, 128, 512)]
+# A dense matrix whose rows are a power of two long may suit the cache badly, so some are not.
+LARGE = [(4096, 64), (5000, 96), (4096, 512), (12000, 384)]
+LARGE += [(16384, 128), (16384, 512), (20000, 64), (32768, 64)]
 _TEMPERATURE = 0.1
+_PEERS = {"dense": "× dense Optax", "torch": "× PyTorch", "compiled": "× torch.compile"}
 
 
 def _dense(queries: jax.Array, keys: jax.Array) -> jax.Array:
@@ -34,17 +37,19 @@ def _dense(queries: jax.Array, keys: jax.Array) -> jax.Array:
 
 @jax.jit
 def _products(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The loss's three products in blocks of 512 queries, with no softmax between them."""
+    """The loss's three products in blocks of at most 512 queries, with no softmax between them."""
 
     def step(total: jax.Array, block: jax.Array) -> tuple[jax.Array, jax.Array]:
         scores = block @ keys.T
         return total + jax.lax.optimization_barrier(block.T) @ scores, scores @ keys
 
-    blocks = queries.reshape(-1, math.gcd(len(queries), 512), queries.shape[1])
+    count = math.ceil(len(queries) / 512)
+    queries = jnp.pad(queries, ((0, -len(queries) % count), (0, 0)))
+    blocks = queries.reshape(count, -1, queries.shape[1])
     return jax.lax.scan(step, jnp.zeros_like(keys.T), blocks)
 
 
-def _compiled(loss: Callable, *arrays: jax.Array) -> tuple[Callable[[], Any], float]:
+def compiled(loss: Callable, *arrays: jax.Array) -> tuple[Callable[[], Any], float]:
     """A call that waits for the loss and its gradients, and its temporary MB."""
     program = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile()
     megabytes = program.memory_analysis().temp_size_in_bytes / 2**20
@@ -64,17 +69,24 @@ def _torch_tensors(*arrays: jax.Array) -> list[Any] | None:
     return [torch.tensor(np.asarray(a, np.float32), device=device, dtype=dtype) for a in arrays]
 
 
-def _torch_loss(queries: Any, keys: Any) -> Callable[[], Any]:
+def _torch_loss(queries: Any, keys: Any, *, with_compiler: bool) -> Callable[[], Any]:
     import torch
 
     inputs = queries.requires_grad_(), keys.requires_grad_()
     labels = torch.arange(len(keys), device=keys.device)
 
+    def dense(queries: Any, keys: Any) -> Any:
+        return torch.nn.functional.cross_entropy(queries / _TEMPERATURE @ keys.T, labels)
+
     def call() -> Any:
-        loss = torch.nn.functional.cross_entropy(queries / _TEMPERATURE @ keys.T, labels)
+        loss = function(*inputs)
         gradients = torch.autograd.grad(loss, inputs)
         return loss.item(), gradients
 
+    function = torch.compile(dense, dynamic=False) if with_compiler else dense
+    if with_compiler:
+        torch.compiler.reset()  # After eight shapes it would stop compiling.
+        call()
     return call
 
 
@@ -110,8 +122,7 @@ def _check(results: dict[str, Any], queries: jax.Array, keys: jax.Array) -> None
     pairs = [(gradients[0][:32], pull / _TEMPERATURE / len(keys))]
     if "dense" in results:
         pairs += zip(*map(jax.tree.leaves, (results["ours"], results["dense"])), strict=True)
-    if "torch" in results:
-        pairs.append((loss, results["torch"][0]))
+    pairs += [(loss, results[name][0]) for name in ("torch", "compiled") if name in results]
     for found, wanted in pairs:
         found, wanted = np.asarray(found, float), np.asarray(wanted, float)
         if not np.abs(found - wanted).max() <= tolerance * np.abs(wanted).max():
@@ -126,24 +137,27 @@ def measure(size: int, features: int, given: argparse.Namespace) -> list[Any]:
     def fused(queries: jax.Array, keys: jax.Array) -> jax.Array:
         return info_nce(queries, keys, None, _TEMPERATURE, implementation=given.implementation)
 
-    ours, memory = _compiled(fused, queries, keys)
-    dense, dense_memory = _compiled(_dense, queries, keys)
+    ours, memory = compiled(fused, queries, keys)
+    dense, dense_memory = compiled(_dense, queries, keys)
     calls = {"ours": ours, "products": lambda: jax.block_until_ready(_products(queries, keys))}
     _products.lower(queries, keys).compile()
     if dense_memory <= given.most_gb * 2**10:
         calls["dense"] = dense
         if tensors := _torch_tensors(queries, keys):
-            calls["torch"] = _torch_loss(*tensors)
+            calls["torch"] = _torch_loss(*tensors, with_compiler=False)
+            if size >= 4096 and not given.quick:
+                calls["compiled"] = _torch_loss(*tensors, with_compiler=True)
     rate = best_rate(given.dtype)
     best, results = race(calls, given.patience if size >= 4096 else given.patience / 5)
     _check(results, queries, keys)
-    gains = [best[name] / best["ours"] if name in best else None for name in ("dense", "torch")]
+    gains = [best[name] / best["ours"] if name in best else None for name in _PEERS]
     rate = max(rate, best_rate(given.dtype))
     floors = [best[name] * rate / (6 * size**2 * features) for name in ("ours", "products")]
     return [size, features, best["ours"] * 1e3, *gains, *floors, rate / 1e9, memory, dense_memory]
 
 
-def _size(text: str) -> tuple[int, int]:
+def parse_size(text: str) -> tuple[int, int]:
+    """Rows and features, from text such as 4096x64."""
     size, features = map(int, text.split("x"))
     return size, features
 
@@ -154,7 +168,7 @@ def main() -> None:
     add = parser.add_argument
     add("--data", help="not used: the data are simulated")
     add("--quick", action="store_true", help="the small sizes, and two large ones")
-    add("--sizes", nargs="+", type=_size, metavar="NxD", help="such as 65536x512")
+    add("--sizes", nargs="+", type=parse_size, metavar="NxD", help="such as 65536x512")
     add("--dtype", choices=["float32", "bfloat16"], default="float32")
     add("--implementation", choices=["xla", "pallas"], default="xla")
     add("--most-gb", type=float, default=4, help="skip the dense peers when they need more")
@@ -166,13 +180,15 @@ def main() -> None:
         jax.config.update("jax_default_matmul_precision", "highest")
     sizes = given.sizes or SMALL + (LARGE[:2] if given.quick else LARGE)
     rows = [measure(size, features, given) for size, features in sizes]
-    header = ["Q = N", "D", "ours ms", "× dense Optax", "× PyTorch", "ours ÷ floor"]
+    header = ["Q = N", "D", "ours ms", *_PEERS.values(), "ours ÷ floor"]
     print(table([*header, "products ÷ floor", "GFLOP/s", "ours MB", "dense MB"], rows))
     print(f"{given.dtype} on {jax.devices()[0].device_kind}.")
-    for column in 3, 4:
-        if gains := [row[column] for row in rows if row[0] >= 4096 and row[column]]:
-            mean = statistics.geometric_mean(gains)
-            print(f"Geometric mean from 4,096 up: {mean:.2f} {header[column]}.")
+    large = [row for row in rows if row[0] >= 4096]
+    uneven = [row for row in large if row[0].bit_count() > 1]
+    for label, chosen in ("from 4,096 up", large), ("where Q is no power of two", uneven):
+        for column, peer in enumerate(_PEERS.values(), start=3):
+            if gains := [row[column] for row in chosen if row[column]]:
+                print(f"Geometric mean {label}: {statistics.geometric_mean(gains):.2f} {peer}.")
 
 
 if __name__ == "__main__":

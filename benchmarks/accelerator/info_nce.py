@@ -1,4 +1,4 @@
-"""Both implementations of InfoNCE on the device: checked against float64, then timed."""
+"""InfoNCE on the device, in both implementations and all forms: checked, then timed."""
 
 import functools
 import time
@@ -14,6 +14,7 @@ from scipy import special
 import jaxcpc
 from benchmarks.accelerator.parts import Result, Scope
 from benchmarks.info_nce import race
+from benchmarks.info_nce_forms import forms, in_float64, program
 
 _TEMPERATURE = 0.1
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}  # TF32 products would fail the first.
@@ -128,3 +129,34 @@ def measure(scope: Scope, implementation: str) -> Iterator[Result]:
         began = time.monotonic()
         yield _timed(implementation, size, width, scope.pick(smoke=0.01, cpu=1, full=1))
         last = time.monotonic() - began
+
+
+def check_forms(scope: Scope) -> Iterator[Result]:
+    """The symmetric loss and each option, over several blocks that the last does not fill."""
+    size, width = scope.pick(smoke=70, cpu=301, full=1_001), 96
+    for dtype in ["float32", "bfloat16"][: scope.pick(smoke=1, cpu=1, full=2)]:
+        arrays = _features(size, size, width, dtype)
+        for name, options in forms(size, width, dtype).items():
+            found = program(_fused("xla", block_size=size // 3), options, *arrays)[0]()
+            error = _error(found, in_float64(*arrays, _TEMPERATURE, **options))
+            case = f"{name}, {size} × {width}, {dtype}"
+            yield {"case": case, "passed": error < _TOLERANCES[dtype], "error": error}
+
+
+def measure_forms(scope: Scope) -> Iterator[Result]:
+    """Each form's time in bfloat16 over the plain loss's. Two plain calls check the symmetric."""
+    size, width = scope.pick(smoke=(128, 64), cpu=(1_024, 128), full=(32_768, 512))
+    arrays, loss = _features(size, size, width, "bfloat16"), _fused("xla")
+    plain, _ = program(loss, {}, *arrays)
+    there, back = plain(), program(loss, {}, *arrays[::-1])[0]()
+    both = jax.tree.map(lambda a, b: (a + b) / 2, there, (back[0], back[1][::-1]))
+    chosen = list(forms(size, width, "bfloat16").items())
+    for name, options in chosen[: scope.pick(smoke=1, cpu=None, full=None)]:
+        call, megabytes = program(loss, options, *arrays)
+        call()  # A first call also loads its program.
+        seconds, found = race({name: call, "plain": plain}, scope.pick(smoke=0.01, cpu=1, full=1))
+        result = {"case": f"{name}, {size} × {width}", "ms": 1e3 * seconds[name]}
+        result |= {"÷ plain": seconds[name] / seconds["plain"], "MB": megabytes}
+        if name == "symmetric":
+            result["passed"] = _error(found[name], both) < _TOLERANCES["bfloat16"]
+        yield result

@@ -109,6 +109,14 @@ def test_the_info_nce_parts_catch_a_lost_gradient(part, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("part", [info_nce.check_forms, info_nce.measure_forms])
+def test_the_checks_of_the_forms_catch_an_ignored_option(part, monkeypatch):
+    right = jaxcpc.info_nce
+    monkeypatch.setattr(jaxcpc, "info_nce", lambda q, k, **_: right(q, k, temperature=0.1))
+    assert not next(part(SMOKE))["passed"]
+
+
+@pytest.mark.slow
 def test_the_cpc_check_catches_a_gradient_of_the_wrong_size(monkeypatch):
     right = cpc.optax.sgd
     monkeypatch.setattr(cpc.optax, "sgd", lambda rate: right(rate / 2))

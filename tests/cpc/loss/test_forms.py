@@ -216,13 +216,14 @@ def test_sampling_and_the_kernels_take_hard_negatives(options, fused, dense, agr
     agree(fused(**arguments, **options), dense(**arguments, label_smoothing=smoothing))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forms", "rows"),
     [
         (("symmetric", "shared_keys"), 12),
-        pytest.param(("symmetric",), 300, marks=pytest.mark.slow),
-        pytest.param(("same_group", "exclude_self", *EXTRAS), 300, marks=pytest.mark.slow),
-        pytest.param(EVERYTHING, 300, marks=pytest.mark.slow),
+        (("symmetric",), 300),
+        (("same_group", "exclude_self", *EXTRAS), 300),
+        (EVERYTHING, 300),
     ],
 )
 def test_the_gradient_of_the_gradient_is_right(forms, rows, dense):
@@ -281,7 +282,8 @@ def test_no_form_and_no_second_derivative_holds_all_scores(forms, order):
 
 
 @pytest.mark.usefixtures("four_devices")
-@pytest.mark.parametrize("checked", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("checked", [True, False])
 def test_pmean_gives_the_whole_gradient_and_shared_keys_count_once(checked, dense):
     arguments = example(("symmetric", "shared_keys"))
 
@@ -307,12 +309,12 @@ def test_pmean_gives_the_whole_gradient_and_shared_keys_count_once(checked, dens
 @pytest.mark.parametrize(
     ("kind", "forms", "shape"),
     [
-        (AxisType.Explicit, EVERYTHING, (20, 20)),
-        pytest.param(AxisType.Auto, EVERYTHING, (20, 20), marks=pytest.mark.slow),
+        (AxisType.Explicit, ("symmetric", "weights"), (20, 20)),
         *(
             pytest.param(kind, forms, shape, marks=pytest.mark.slow)
             for kind in (AxisType.Auto, AxisType.Explicit)
             for forms, shape in [
+                (EVERYTHING, (20, 20)),
                 (("positives", "own_group", "exclude_self", *EXTRAS), (12, 16)),
                 (("symmetric", "same_group", "query_groups"), (20, 7)),
                 (("symmetric", "same_group", "query_groups"), (7, 20)),
