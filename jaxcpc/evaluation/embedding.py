@@ -10,9 +10,9 @@ from flax import nnx
 
 from jaxcpc.data.batches import Batch, empty_batch, fill, prefetch
 from jaxcpc.data.source import Damaged, Source, describe_damage, printable
-from jaxcpc.evaluation.programs import compiled
 from jaxcpc.models.cpc import CPC
 from jaxcpc.training.inputs import open_data
+from jaxcpc.training.programs import compiled
 from jaxcpc.training.progress import progress_bar
 from jaxcpc.training.run import new_figure
 
@@ -75,7 +75,7 @@ def embed(model: CPC, data: Any, *, progress: bool | None = None) -> Embeddings:
     source = open_data(model, data)
     frozen = nnx.clone(model)
     frozen.eval()
-    program = compiled(frozen, "features")
+    program = compiled(type(model).features, frozen)
     stride = getattr(model.encoder, "stride", None) if source.timed else None
     plan = list(_plan(source, stride))
 

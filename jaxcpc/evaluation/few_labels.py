@@ -11,12 +11,12 @@ from jax import Array
 
 from jaxcpc.data.batches import Batch, Batches, empty_batch, fill
 from jaxcpc.data.source import Damaged, Source, describe_damage
-from jaxcpc.evaluation.programs import compiled
 from jaxcpc.models.convolution import Conv
 from jaxcpc.models.image import ImageCPC
 from jaxcpc.models.layers import LayerNorm
 from jaxcpc.models.resnet import Block, Stack
 from jaxcpc.training.inputs import open_data
+from jaxcpc.training.programs import compiled
 from jaxcpc.training.progress import progress_bar
 from jaxcpc.training.settings import count, positive
 from jaxcpc.training.step import as_key, key_data
@@ -60,7 +60,7 @@ class Classifier(nnx.Module):
     def predict(self, images: Any) -> np.ndarray:
         """The likeliest label of each image, in an array or in a folder's sorted files."""
         source = _complete(open_data(self.model, images))
-        logits, size, chosen = compiled(self, "__call__"), 64 if self.head.small else 2, []
+        logits, size, chosen = compiled(type(self).__call__, self), 64 if self.head.small else 2, []
         for first in range(0, len(source.names), size):
             batch = empty_batch(source, size, 1)
             for row, index in enumerate(range(first, min(first + size, len(source.names)))):

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxcpc.training.devices import is_first_host, like, on_any_host, to_host
 from jaxcpc.training.step import TrainState
 
 KEEP = 2
-_CHECKSUMS = "checksums.json"
+_CHECKSUMS, _FINGERPRINT = "checksums.json", "fingerprint."
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -26,9 +27,10 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def save(folder: Path, state: TrainState) -> None:
+def save(folder: Path, state: TrainState, fingerprint: Mapping[str, np.ndarray] = {}) -> None:
     """Save, and only then remove older checkpoints."""
     arrays = {name: to_host(leaf) for name, leaf in _named(state).items()}
+    arrays |= {_FINGERPRINT + name: values for name, values in fingerprint.items()}
     step = int(arrays["step"])
     draft = folder / f"{step}.new"
     logging.getLogger("absl").addFilter(_is_news)
@@ -63,20 +65,22 @@ def clear_unfinished(folder: Path) -> None:
 
 def restore(folder: Path, state: TrainState) -> TrainState:
     """The newest checkpoint, in the structure of `state`."""
-    return jax.tree.unflatten(jax.tree.structure(state), _matched(folder, _named(state)))
+    return jax.tree.unflatten(jax.tree.structure(state), _matched(folder, _named(state))[0])
 
 
-def restore_model(folder: Path, model: nnx.Module) -> None:
+def restore_model(folder: Path, model: nnx.Module) -> dict[str, np.ndarray]:
+    """Give a model the newest checkpoint's weights, and return that checkpoint's fingerprint."""
     variables = nnx.state(model)
-    leaves = _matched(folder, _model_leaves(variables))
+    leaves, fingerprint = _matched(folder, model_leaves(variables))
     nnx.update(model, jax.tree.unflatten(jax.tree.structure(variables), leaves))
+    return fingerprint
 
 
 def shapes(model: nnx.Module) -> dict[str, list[int]]:
-    return {name: list(np.shape(leaf)) for name, leaf in _model_leaves(nnx.state(model)).items()}
+    return {name: list(np.shape(leaf)) for name, leaf in model_leaves(nnx.state(model)).items()}
 
 
-def _model_leaves(variables: Any) -> dict[str, Any]:
+def model_leaves(variables: Any) -> dict[str, Any]:
     """Leaves by attribute path, which does not depend on the version of Flax."""
     return {
         ".".join(map(str, ("model", *path, *([index] if index else [])))): leaf
@@ -88,11 +92,11 @@ def _model_leaves(variables: Any) -> dict[str, Any]:
 def _named(state: TrainState) -> dict[str, Any]:
     """The leaves of `state`, in their order."""
     moments = {f"optimizer.{n}": x for n, x in enumerate(jax.tree.leaves(state.optimizer_state))}
-    model = _model_leaves(state.params) | _model_leaves(state.buffers)
+    model = model_leaves(state.params) | model_leaves(state.buffers)
     return {**model, **moments, "key": state.key_data, "step": state.step}
 
 
-def _matched(folder: Path, wanted: dict[str, Any]) -> list[Any]:
+def _matched(folder: Path, wanted: dict[str, Any]) -> tuple[list[Any], dict[str, np.ndarray]]:
     path = folder / str(saved_steps(folder)[-1])
     # Orbax may read a damaged array without a word, or fail in a thread of its own.
     try:
@@ -111,7 +115,10 @@ def _matched(folder: Path, wanted: dict[str, Any]) -> list[Any]:
                 f"The checkpoint {printable(path)} has no {name} of shape {np.shape(leaf)}. "
                 "It comes from another model or optimiser."
             )
-    return [like(leaf, arrays[name]) for name, leaf in wanted.items()]
+    extra = {
+        n.removeprefix(_FINGERPRINT): x for n, x in arrays.items() if n.startswith(_FINGERPRINT)
+    }
+    return [like(leaf, arrays[name]) for name, leaf in wanted.items()], extra
 
 
 def _checksums(folder: Path) -> dict[str, str]:

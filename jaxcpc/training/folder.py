@@ -5,11 +5,11 @@ import csv
 import io
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 from flax import nnx
 
 from jaxcpc.data.source import printable
@@ -18,10 +18,10 @@ from jaxcpc.models.cpc import CPC
 from jaxcpc.models.image import ImageCPC
 from jaxcpc.models.sequence import SequenceCPC
 from jaxcpc.models.text import TextCPC
-from jaxcpc.training import checkpoints
+from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import is_first_host, on_any_host
 
-FORMAT, VERSION = "jaxcpc run", 1
+FORMAT, VERSION = "jaxcpc run", 2
 _SIZES = ("features", "stride", "width", "steps", "vocabulary_size")
 _MODELS: dict[str, Any] = {m.__name__: m for m in (AudioCPC, ImageCPC, SequenceCPC, TextCPC)}
 
@@ -41,14 +41,14 @@ class RunFolder:
             raise ValueError(f"{self.name}/run.json is damaged: {error}.") from error
         if not isinstance(record, dict) or record.get("format") != FORMAT:
             raise ValueError(f"{self.name}/run.json was not written by jaxcpc.")
-        if record.get("version") != VERSION:
+        if record.get("version") not in (1, VERSION):
             raise ValueError(
                 f"{self.name} has format version {record.get('version')!r}, and this jaxcpc "
-                f"reads version {VERSION}. Upgrade jaxcpc."
+                f"reads versions up to {VERSION}. Upgrade jaxcpc."
             )
         if not all(isinstance(record.get(part), dict) for part in ("model", "settings")):
             raise ValueError(f"{self.name}/run.json is damaged: it lacks its model or settings.")
-        if not _is_model(record["model"]):
+        if not _is_model(record["model"]) or not _is_summary(record.get("initial_weights", {})):
             raise ValueError(f"{self.name}/run.json is damaged: its model is malformed.")
         return record
 
@@ -56,12 +56,17 @@ class RunFolder:
     def claimed(self, model: CPC, settings: dict[str, Any]) -> Iterator[None]:
         """Hold the folder for this run, which must be new to it or the one that it holds."""
         record = {"format": FORMAT, "version": VERSION, "settings": settings}
-        record = json.loads(json.dumps(record | {"model": describe(model)}))
+        record |= {"model": describe(model), "initial_weights": _weights(model)}
+        record = json.loads(json.dumps(record))
+        if settings["steps"] in checkpoints.saved_steps(self.checkpoints):
+            self._check_same(record, model)
+            yield  # A finished run is only read, so its folder may be read-only.
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
             resuming = (self.path / "run.json").exists()
             if resuming:
-                self._check_same(self.record(), record)
+                self._check_same(record, model)
             elif any(not path.name.startswith(".") for path in self.path.iterdir()):
                 raise FileExistsError(f"{self.name} holds other files. Train in a new folder.")
             on_any_host(False)  # Every host has looked before the first one writes.
@@ -96,7 +101,8 @@ class RunFolder:
             with atomic(self.path / name) as file:
                 file.write(text.encode())
 
-    def _check_same(self, stored: dict[str, Any], given: dict[str, Any]) -> None:
+    def _check_same(self, given: dict[str, Any], model: CPC) -> None:
+        stored = self.record()
         changes = _changes(stored["settings"], given["settings"])
         changes += _changes(stored["model"], given["model"])
         if changes:
@@ -104,20 +110,33 @@ class RunFolder:
                 f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
                 "Resume it with its own settings, or train in a new folder."
             )
+        weights = given["initial_weights"]
+        others = identity.other_weights(weights, stored.get("initial_weights", weights))
+        if checkpoints.saved_steps(self.checkpoints):
+            trained = nnx.clone(model)
+            fingerprint = checkpoints.restore_model(self.checkpoints, trained)
+            if not identity.computes_the_same(trained, fingerprint, training=True):
+                raise _computes_something_else(self)
+            # `train` works in place, so a repeated call may bring the run's latest weights.
+            if not identity.other_weights(weights, _weights(trained)):
+                return
+        if others:
+            raise ValueError(
+                f"{self.name} holds a run that began with other weights, such as {others[0]}. "
+                "Build the model with the run's own seed, or train in a new folder."
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """The system drops the lock when its process ends, however it ends."""
-        with open(self.path / ".lock", "a") as file:
-            if is_first_host() and sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise FileExistsError(f"Another process is training in {self.name}.") from None
-                except OSError:
-                    pass  # Some network file systems have no locks.
+        with contextlib.ExitStack() as held:
+            try:
+                if is_first_host():
+                    held.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
+            except filelock.Timeout:
+                raise FileExistsError(f"Another process is training in {self.name}.") from None
+            except (NotImplementedError, OSError):
+                pass  # Some network file systems have no locks.
             yield
 
 
@@ -145,19 +164,27 @@ def describe(model: CPC) -> dict[str, Any]:
     return names | {"arguments": model.arguments(), "weights": checkpoints.shapes(model)}
 
 
+def _weights(model: CPC) -> dict[str, list[float]]:
+    return identity.summarise(nnx.state(model, nnx.Not(nnx.RngState)))
+
+
+def _is_summary(stored: Any) -> bool:
+    return isinstance(stored, dict) and all(_is_list(each, float) for each in stored.values())
+
+
+def _is_list(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
 def _is_model(stored: dict[str, Any]) -> bool:
     """Whether this has the form that `describe` gives."""
-
-    def is_list(value: Any, kind: type) -> bool:
-        return isinstance(value, list) and all(type(item) is kind for item in value)
-
     arguments, weights = stored.get("arguments", "missing"), stored.get("weights")
     arguments = {} if arguments is None else arguments
     return (
         isinstance(arguments, dict)
-        and is_list(arguments.get("words") or [], str)
+        and _is_list(arguments.get("words") or [], str)
         and isinstance(weights, dict)
-        and all(is_list(shape, int) for shape in weights.values())
+        and all(_is_list(shape, int) for shape in weights.values())
     )
 
 
@@ -207,22 +234,39 @@ def _only_the_user_can_build(folder: RunFolder) -> ValueError:
     )
 
 
+def _computes_something_else(folder: RunFolder) -> ValueError:
+    return ValueError(
+        f"{folder.name} holds another model: with its weights, this one computes something else. "
+        "Build it as it was trained, with the same activations, padding and skip."
+    )
+
+
 def load(path: str | os.PathLike, model: CPC | None = None) -> CPC:
     """The model of a run's newest checkpoint, as an NNX module. No code is loaded.
 
     A model with parts of your own must be built again and passed as `model`, which is filled in.
+    It is refused if it computes something else than the model that was trained.
     """
     folder = RunFolder(path)
     stored = folder.record()["model"]
     if not checkpoints.saved_steps(folder.checkpoints):
         raise ValueError(f"{folder.name} has no checkpoint yet. Train it again to go on.")
+    # Work on a copy, so that a model that is refused stays as it was.
+    loaded = untrained(folder) if model is None else nnx.clone(model)
+    _adopt(loaded, stored)
+    if changes := _changes(stored, describe(loaded)):
+        raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
+    fingerprint = checkpoints.restore_model(folder.checkpoints, loaded)
+    if not identity.computes_the_same(loaded, fingerprint, training=False):
+        raise (_only_the_user_can_build if model is None else _computes_something_else)(folder)
     if model is None:
-        model = untrained(folder)
-    else:
-        words = (stored.get("arguments") or {}).get("words")
-        if isinstance(model, TextCPC) and model.words is None and words:
-            model._set_words(words)
-        if changes := _changes(stored, describe(model)):
-            raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
-    checkpoints.restore_model(folder.checkpoints, model)
+        return loaded
+    _adopt(model, stored)
+    nnx.update(model, nnx.state(loaded))
     return model
+
+
+def _adopt(model: CPC, stored: dict[str, Any]) -> None:
+    words = (stored.get("arguments") or {}).get("words")
+    if isinstance(model, TextCPC) and model.words is None and words:
+        model._set_words(words)

@@ -31,6 +31,7 @@ class Loop:
     devices: Devices
     folder: RunFolder | None
     first_ahead: int
+    fingerprint: Callable[[TrainState], dict[str, np.ndarray]]
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     waiting: float = 0.0
     warned: bool = False
@@ -69,7 +70,9 @@ class Loop:
                 late = time.monotonic() - saved > SECONDS_BETWEEN_CHECKPOINTS
                 if self.folder and (due or stop or on_any_host(late and not checkpoint_every)):
                     self._check_finite(done, jax.tree.leaves(self.state.params))
-                    checkpoints.save(self.folder.checkpoints, self.state)
+                    checkpoints.save(
+                        self.folder.checkpoints, self.state, self.fingerprint(self.state)
+                    )
                     saved = time.monotonic()
                 if stop:
                     break

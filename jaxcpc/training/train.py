@@ -16,7 +16,7 @@ from jaxcpc.data.batches import Batches, empty_batch, hold_out
 from jaxcpc.data.source import Source
 from jaxcpc.models.cpc import CPC
 from jaxcpc.models.objective import CPCMetrics, cpc_loss
-from jaxcpc.training import checkpoints
+from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import Devices, like, to_host
 from jaxcpc.training.folder import RunFolder
 from jaxcpc.training.inputs import open_data
@@ -103,6 +103,8 @@ def train(
     batches, held_out = _batches(model, source, validation, ids, seed[0] << 32 | seed[1], settings)
     first_ahead = _check_task(model, batches, settings)
 
+    noise = identity.made_up(batches.read(0, range(batches.size)).inputs)
+
     spread = Devices(devices, max(batches.size, held_out.size if held_out else 0))
     options: dict[str, Any] = {"negatives": settings.negatives, "axis_name": spread.axis_name}
     chosen = optimizer or settings.optimizer(nnx.state(model, nnx.Param))
@@ -130,12 +132,14 @@ def train(
             devices=spread,
             folder=folder,
             first_ahead=first_ahead,
+            fingerprint=lambda state: identity.fingerprint(
+                _updated(nnx.clone(model), state), noise
+            ),
             history=history,
         )
         del state
         loop.run(settings.steps, checkpoint_every, progress)
-    trained = loop.state.params, loop.state.buffers
-    nnx.update(model, *jax.tree.map(lambda leaf: like(leaf, to_host(leaf)), trained))
+    _updated(model, loop.state)
     if loop.interrupted:
         raise KeyboardInterrupt
     damaged = source.damaged
@@ -144,6 +148,12 @@ def train(
         damaged = damaged | held_out.source.damaged
     loop.warn_once()
     return Run(model, loop.history, find_problems(loop.history), damaged, loop.waiting)
+
+
+def _updated(model: CPC, state: TrainState) -> CPC:
+    trained = state.params, state.buffers
+    nnx.update(model, *jax.tree.map(lambda leaf: like(leaf, to_host(leaf).copy()), trained))
+    return model
 
 
 def _group_ids(source: Source, groups: Any, negatives: str | int) -> np.ndarray | None:

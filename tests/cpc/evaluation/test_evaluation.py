@@ -1,5 +1,4 @@
 import io
-from functools import partial
 
 import jax
 import numpy as np
@@ -10,7 +9,6 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxcpc
 from jaxcpc.evaluation import embedding, linear
-from jaxcpc.evaluation.programs import compiled
 
 
 def test_a_padded_embedding_equals_the_example_alone(monkeypatch):
@@ -40,15 +38,6 @@ def test_embedding_follows_a_value_that_the_users_own_part_reads(part):
     for gain in (1.0, 2.0):
         found.append(jaxcpc.embed(model, np.ones((1, 4, 1))).features / gain)
     np.testing.assert_allclose(*found, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [jaxcpc.AudioCPC, jaxcpc.ImageCPC, partial(jaxcpc.SequenceCPC, 2), partial(jaxcpc.TextCPC, 9)],
-)
-def test_our_own_models_share_their_programs(build):
-    model = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
-    assert compiled(model, "features").func is compiled(model, "features").func
 
 
 @pytest.mark.parametrize(
