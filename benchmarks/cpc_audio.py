@@ -46,10 +46,12 @@ def digits(path: Path, quick: bool) -> None:
 
     common.header("FSDD digits, %", "2,700 labels", "five labels a digit")
     report("MFCC mean and deviation", *map(pooled, parts))
-    model = jaxcpc.AudioCPC(sample_rate=8000, rngs=nnx.Rngs(0))
-    report("untrained", *common.embedded(model, *parts))
-    common.train(0, model, parts[0].examples, steps=100 if quick else None)
-    report("trained", *common.embedded(model, *parts))
+    for seed in range(1 if quick else 3):
+        model = jaxcpc.AudioCPC("base", sample_rate=8000, rngs=nnx.Rngs(seed))
+        if seed == 0:
+            report("untrained", *common.embedded(model, *parts))
+        common.train(seed, model, parts[0].examples, steps=100 if quick else None)
+        report(f"trained, seed {seed}", *common.embedded(model, *parts))
 
 
 def speakers(path: Path, steps: int | None, every: int) -> None:

@@ -17,6 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxcpc
 from benchmarks import cpc_common as common
+from jaxcpc.data.source import Reading
 from jaxcpc.data.text import Texts, tokenise
 
 HELD_OUT_FROM, CONTEXT, CANDIDATES = 284, 6, 100
@@ -65,7 +66,7 @@ def main(folder: Path, quick: bool) -> None:
             return jaxcpc.embed(model, [[text] for text in texts]).features
 
         cells = probes(features, StandardScaler(), logistic(penalty=100))
-        source = Texts(runs)
+        source = Texts(runs, Reading(version=1))
         source.number(model.words)
         ids = np.stack([source.read(n, 0, CONTEXT + 1) for n in range(len(runs))])
         latents, contexts = nnx.jit(jaxcpc.TextCPC.encode)(model, ids)

@@ -20,6 +20,7 @@ import jaxcpc
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("out"), help="where the plots go")
 parser.add_argument("--quick", action="store_true", help="train too briefly to learn much")
+parser.add_argument("--seed", type=int, default=0, help="for the weights and the training")
 options = parser.parse_args()
 budgets, draws = ((5,), 2) if options.quick else ((2, 5, 20), 5)
 
@@ -28,13 +29,15 @@ images, labels = digits.images / 16, digits.target
 order = np.random.default_rng(0).permutation(len(images))
 train, test = order[:1200], order[1200:]
 
-model = jaxcpc.ImageCPC(image_shape=(8, 8), rngs=nnx.Rngs(0))
+model = jaxcpc.ImageCPC("tiny", image_shape=(8, 8), rngs=nnx.Rngs(options.seed))
 features = {
     "pixels": images.reshape(len(images), -1),
     "untrained network": jaxcpc.embed(model, images).features,
 }
-steps, validation = (30, None) if options.quick else (1000, 0.05)
-run = jaxcpc.train(jax.random.key(0), model, images[train], steps=steps, validation=validation)
+steps, validation = (30, None) if options.quick else (None, 0.05)
+run = jaxcpc.train(
+    jax.random.key(options.seed), model, images[train], steps=steps, validation=validation
+)
 embeddings = jaxcpc.embed(model, images)
 features["CPC"] = embeddings.features
 

@@ -28,7 +28,7 @@ readings = (strengths * modes) @ generator.normal(size=(2, 3)) + generator.norma
     size=(800, 128, 3)
 )
 
-model = jaxcpc.SequenceCPC(3, stride=4, width=32, rngs=nnx.Rngs(0))
+model = jaxcpc.SequenceCPC(3, "base", stride=4, width=32, rngs=nnx.Rngs(0))
 features = {
     "readings": readings.reshape(800, -1),
     "untrained network": jaxcpc.embed(model, readings).features,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxcpc.models.cpc import CPC
     from jaxcpc.models.image import ImageCPC
     from jaxcpc.models.layers import GRU, Predictor
+    from jaxcpc.models.mingru import MinGRU
     from jaxcpc.models.objective import CPCMetrics, cpc_loss
     from jaxcpc.models.sequence import SequenceCPC
     from jaxcpc.models.text import TextCPC
@@ -36,6 +37,7 @@ _MODULES = {
     "models.cpc": ["CPC"],
     "models.image": ["ImageCPC"],
     "models.layers": ["GRU", "Predictor"],
+    "models.mingru": ["MinGRU"],
     "models.objective": ["CPCMetrics", "cpc_loss"],
     "models.sequence": ["SequenceCPC"],
     "models.text": ["TextCPC"],
@@ -55,6 +57,7 @@ __all__ = [
     "Embeddings",
     "ImageCPC",
     "InfoNCEMetrics",
+    "MinGRU",
     "Predictor",
     "Probe",
     "Run",

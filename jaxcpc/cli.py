@@ -1,6 +1,7 @@
 """The `jaxcpc` command. JAX is imported inside the commands, so that `--help` answers at once."""
 
 import contextlib
+import csv
 import enum
 import sys
 import warnings
@@ -12,9 +13,10 @@ import typer
 from typer import Argument, Option
 
 import jaxcpc
+from jaxcpc.training import kinds
 
 app = typer.Typer(
-    help="Learn features from unlabelled audio, images or text by Contrastive Predictive Coding.",
+    help="Learn features from unlabelled files by Contrastive Predictive Coding.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -22,18 +24,14 @@ app = typer.Typer(
 )
 
 
-class Kind(enum.StrEnum):
-    audio = "audio"
-    image = "image"
-    text = "text"
-
-
+Kind = enum.StrEnum("Kind", kinds.NAMES)  # type: ignore[misc]
 Data = Annotated[Path, Argument(metavar="DATA", help="A file, or a folder searched in depth.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A folder that `jaxcpc train` wrote.")]
 Encoding = Annotated[
     str | None,
     Option(help="Of text files and tables, such as cp1251. Default: Unicode, or Windows-1252."),
 ]
+Best = Annotated[bool, Option(help="Use the checkpoint that --keep-best kept.")]
 Plot = Annotated[Path | None, Option(help="Also draw the features to this PNG, PDF or SVG file.")]
 
 
@@ -42,55 +40,75 @@ def train(
     kind: Kind,
     data: Data,
     out: Annotated[Path, Option(help="A new folder for the run, or its own folder to resume.")],
-    preset: Annotated[str, Option(help="small, v1, or for images v2.")] = "small",
-    steps: Annotated[int | None, Option(min=1, help="Default: the preset's.")] = None,
+    preset: Annotated[
+        str | None, Option(help="base, tiny, small, v1 or v2. Default: what suits the files.")
+    ] = None,
+    steps: Annotated[int | None, Option(min=1, help="In all. Default: the preset's.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights and data order.")] = 0,
     negatives: Annotated[
-        str, Option(help="batch, same-example, other-examples, same-group, or how many to sample.")
-    ] = "batch",
+        str | None,
+        Option(help="batch, same-example, other-examples, same-group, or how many to sample."),
+    ] = None,
     groups: Annotated[
         Path | None, Option(help="A table of files and groups. Default: each file's top folder.")
     ] = None,
     validation: Annotated[str, Option(help="The share to hold out, or other data.")] = "0.05",
     batch_size: Annotated[int | None, Option(min=1, help="Over all devices.")] = None,
-    window: Annotated[int | None, Option(min=1, help="Samples or sentences an example.")] = None,
+    window: Annotated[int | None, Option(min=1, help="Time steps of an example.")] = None,
     learning_rate: Annotated[float | None, Option(help="Default: the preset's.")] = None,
     schedule: Annotated[str, Option(help="cosine or constant.")] = "cosine",
     clip: Annotated[float, Option(help="The largest gradient norm; 0 for none.")] = 1.0,
-    weight_decay: Annotated[float, Option(help="AdamW's.")] = 0.0,
+    weight_decay: Annotated[float | None, Option(help="AdamW's.")] = None,
     dtype: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
     checkpoint_every: Annotated[int | None, Option(min=1, help="Steps. Default: 30 s.")] = None,
     distributed: Annotated[bool, Option(help="Call jax.distributed.initialize() first.")] = False,
     encoding: Encoding = None,
+    chunk_size: Annotated[
+        int | None, Option(min=1, help="Examples to encode at a time, to save memory.")
+    ] = None,
+    keep_best: Annotated[bool, Option(help="Also keep the best validated checkpoint.")] = False,
+    tensorboard: Annotated[Path | None, Option(help="A folder for TensorBoard logs.")] = None,
+    columns: Annotated[str | None, Option(help="Of sequences: the signals, as a,b,c.")] = None,
+    ignore: Annotated[str | None, Option(help="Of sequences: columns to leave out.")] = None,
+    stride: Annotated[int | None, Option(min=1, help="Of sequences: rows a latent.")] = None,
 ) -> None:
-    """Train on unlabelled files. Run the same command again to resume."""
+    """Train on unlabelled files. Run the same command again to resume, or with more --steps."""
     with _plain_messages():
         import jax
 
         if distributed:
             jax.distributed.initialize()
         from jaxcpc.models.objective import check_negatives
+        from jaxcpc.training.folder import RunFolder
         from jaxcpc.training.inputs import model_for_files
 
-        rule = int(negatives) if negatives.isdecimal() else negatives.replace("-", "_")
-        check_negatives(rule)
-        if kind is Kind.text and encoding:
-            model, source = _text_model(data, preset, seed, encoding)
-        else:
-            model, source = model_for_files(kind.value, data, preset, seed)
-        held_out = _decoded(model, _share_or_path(validation), encoding)
-        grouped = groups or rule == "same_group"
-        _say(f"Training {type(model).__name__} {preset} on {len(source.names)} file(s).")
+        rule: str | int | None = None
+        if negatives is not None:
+            rule = int(negatives) if negatives.isdecimal() else negatives.replace("-", "_")
+            check_negatives(rule)
+        folder = RunFolder(out)
+        model, source = model_for_files(
+            kind.value, data, preset or folder.preset(), seed, folder.reading(encoding),
+            columns=_titles(columns), ignore=_titles(ignore), stride=stride,
+        )  # fmt: skip
+        arguments, grouped = model.arguments() or {}, groups or rule == "same_group"
+        title = f"{type(model).__name__} {arguments.get('preset', 'small')}"
+        _say(f"Training {title} on {len(source.names)} file(s).")
+        if "columns" in arguments:
+            _say(f"Signals: {', '.join(arguments['columns'])}. Use --columns to choose others.")
+        finished = folder.is_finished(steps or model.recipe().steps)
         run = jaxcpc.train(
             jax.random.key(seed), model, source, steps=steps, batch_size=batch_size, window=window,
-            negatives=rule, validation=held_out, learning_rate=learning_rate,
+            negatives=rule, validation=_share_or_path(validation), learning_rate=learning_rate,
             groups=_groups(source.names, groups, encoding) if grouped else None,
             schedule=schedule, clip=clip or None, weight_decay=weight_decay, dtype=dtype,
-            checkpoint=out, checkpoint_every=checkpoint_every, progress=True,
+            checkpoint=out, checkpoint_every=checkpoint_every, progress=True, encoding=encoding,
+            chunk_size=chunk_size, keep_best=keep_best, tensorboard=tensorboard,
         )  # fmt: skip
         if jax.process_index() == 0:
-            with contextlib.suppress(ImportError):
-                _save_plot(run.plot(), out / "curves.png")
+            if not finished:  # A finished run is only read, so its folder may be read-only.
+                with contextlib.suppress(ImportError):
+                    _save_plot(run.plot(), folder.path / "curves.png")
             _say(*repr(run).splitlines(), f"Saved in {out}.{_count_damaged(run.damaged)}")
 
 
@@ -101,6 +119,7 @@ def embed(
     out: Annotated[Path, Option(help="The .npz file to write: `names` and `features`.")],
     plot: Plot = None,
     encoding: Encoding = None,
+    best: Best = False,
 ) -> None:
     """Write one row of features for each file, in sorted order."""
     with _plain_messages():
@@ -110,8 +129,7 @@ def embed(
 
         _check_output(out, (".npz",))
         _check_output(plot, _PICTURES)
-        model = jaxcpc.load(run)
-        result = jaxcpc.embed(model, _decoded(model, data, encoding))
+        result = jaxcpc.embed(jaxcpc.load(run, best=best), data, encoding=encoding)
         with atomic(out) as file:
             names, damaged = np.array(result.names), np.array(sorted(result.damaged), str)
             np.savez(file, names=names, features=result.features, damaged=damaged, version=1)
@@ -130,6 +148,7 @@ def probe(
     column: Annotated[str | None, Option(help="The title of the labels' column.")] = None,
     plot: Plot = None,
     encoding: Encoding = None,
+    best: Best = False,
 ) -> None:
     """Score a linear classifier on the features, beside the untrained network's.
 
@@ -137,20 +156,23 @@ def probe(
     """
     with _plain_messages():
         import numpy as np
+        from flax import nnx
 
         from jaxcpc.data.labels import read_labels
+        from jaxcpc.data.source import Reading
         from jaxcpc.training.folder import RunFolder, untrained
         from jaxcpc.training.inputs import open_data
 
         _check_output(plot, _PICTURES)
-        model = jaxcpc.load(run)
-        source = open_data(model, _decoded(model, data, encoding))
+        model, baseline = jaxcpc.load(run, best=best), untrained(RunFolder(run))
+        nnx.update(baseline, nnx.state(model, nnx.Not(nnx.Param)))  # The data's scales.
+        source = open_data(model, data, reading=Reading(encoding))
         table = read_labels(labels, source.names, column, encoding)
         if table.is_test is not None and len(set(table.is_test)) < 2:
             raise ValueError(f"The split column of {labels} needs both train and test rows.")
         wanted = {source.names[row]: index for index, row in enumerate(table.rows)}
         lines = []
-        for title, network in (("trained", model), ("untrained", untrained(RunFolder(run)))):
+        for title, network in (("trained", model), ("untrained", baseline)):
             result = jaxcpc.embed(network, source)
             rows = [row for row, name in enumerate(result.names) if name in wanted]
             places = [wanted[result.names[row]] for row in rows]
@@ -175,6 +197,20 @@ def probe(
         )
 
 
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, Option(help="A new folder for the program and the weights.")],
+    best: Best = False,
+) -> None:
+    """Write the weights as safetensors, and a jax.export program for any batch size."""
+    with _plain_messages():
+        from jaxcpc.evaluation import export
+
+        accepted = export.export(jaxcpc.load(run, best=best), out)
+        _say(f"Wrote {', '.join(export.FILES)} to {out}. The program takes {accepted}.")
+
+
 def main() -> None:
     """The entry point."""
     app(prog_name="jaxcpc")
@@ -190,23 +226,9 @@ def _share_or_path(text: str) -> float | Path:
         return Path(text)
 
 
-def _decoded(model: Any, data: Any, encoding: str | None) -> Any:
-    from jaxcpc.data.source import Reading
-    from jaxcpc.data.text import TextFiles
-
-    is_text = isinstance(model, jaxcpc.TextCPC) and isinstance(data, Path)
-    return TextFiles(data, Reading(encoding)) if is_text else data
-
-
-def _text_model(data: Path, preset: str, seed: int, encoding: str) -> tuple[Any, Any]:
-    from flax import nnx
-
-    from jaxcpc.data.source import Reading
-    from jaxcpc.data.text import TextFiles
-
-    texts = TextFiles(data, Reading(encoding))
-    size = min(len(texts.counts), 8_000 if preset == "small" else 20_000) + 2
-    return jaxcpc.TextCPC(size, preset, rngs=nnx.Rngs(seed)), texts
+def _titles(text: str | None) -> list[str] | None:
+    """Split as a line of CSV is, so that a title with a comma can be quoted."""
+    return None if text is None else next(csv.reader([text], skipinitialspace=True))
 
 
 def _groups(names: list[str], table: Path | None, encoding: str | None) -> list[str]:

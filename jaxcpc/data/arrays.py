@@ -9,14 +9,26 @@ import numpy as np
 from jaxcpc.data.source import Source
 
 
+def as_labels(labels: Any, name: str) -> np.ndarray:
+    """An array of labels. A missing one is refused, since it would become a class of its own."""
+    for row, label in enumerate(np.asarray(labels, object).ravel()):
+        if label is None or (not isinstance(label, str) and str(label) in ("nan", "<NA>", "NaT")):
+            raise ValueError(f"Row {row} of {name} is NaN or None. Remove that example.")
+    return np.asarray(labels)
+
+
 class Arrays(Source):
-    """One array with an example a row, or a list of examples that may differ in length."""
+    """One array with an example a row, or a list of examples that may differ in length.
+
+    With `missing`, NaN marks a missing value. Without it, NaN is refused.
+    """
 
     def __init__(
         self,
         examples: Any,
         *,
         timed: bool = True,
+        missing: bool = False,
         prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> None:
         super().__init__()
@@ -40,25 +52,20 @@ class Arrays(Source):
         self.fingerprint = zlib.crc32(self.sizes.tobytes())
         self.lowest, self.highest = np.inf, -np.inf
         for index, block in self._blocks():
-            if not (abs(block.astype(np.float64)) <= np.finfo(np.float32).max).all():
+            present = block[~np.isnan(block)] if missing else block
+            if not (abs(present.astype(np.float64)) <= np.finfo(np.float32).max).all():
                 raise ValueError(
-                    f"Example {index} holds NaN or infinity. Fill in or remove those values."
+                    f"Example {index} holds {'' if missing else 'NaN or '}infinity. "
+                    "Fill in or remove those values."
                 )
-            self.lowest = min(self.lowest, block.min())
-            self.highest = max(self.highest, block.max())
+            if present.size:
+                self.lowest = min(self.lowest, present.min())
+                self.highest = max(self.highest, present.max())
             self.fingerprint = zlib.crc32(block.tobytes(), self.fingerprint)
 
     def read(self, index: int, start: int, length: int) -> np.ndarray:
         example = self._examples[index]
         return self._prepare(example[start : start + length] if self.timed else example)
-
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each feature's mean and standard deviation, or 1 where it is constant."""
-        count = self.sizes.sum()
-        mean = sum(block.sum(0, np.float64) for _, block in self._blocks()) / count
-        squares = sum(((block - mean) ** 2).sum(0) for _, block in self._blocks())
-        deviation = np.sqrt(squares / count)
-        return mean, np.where(deviation > 1e-7 * abs(mean), deviation, 1.0)
 
     def _blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         for index, example in enumerate(self._examples):

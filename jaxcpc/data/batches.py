@@ -57,9 +57,10 @@ class Batches:
         window: int,
         groups: np.ndarray | None = None,
         by_group: bool = True,
+        threads: int = 2,
     ) -> None:
         self.source, self.seed, self.window, self.groups = source, seed, window, groups
-        self.by_group = by_group
+        self.by_group, self.threads = by_group, threads
         self._windows = np.repeat(examples, count_windows(source.sizes[examples], window))
         self.size = min(size, len(self._windows))
         self.steps_per_epoch = len(self._windows) // self.size
@@ -80,6 +81,10 @@ class Batches:
             fill(batch, local, piece, self.source.timed)
             batch.groups[local] = 0 if self.groups is None else self.groups[chosen[row]]
         return batch
+
+    def run(self, steps: range, rows: range, *, replay: bool) -> Generator[Batch, None, None]:
+        """These rows for each step, read ahead. No step depends on another, so none is replayed."""
+        return prefetch(lambda step: self.read(step, rows), steps, threads=self.threads)
 
     def _order(self, epoch: int) -> np.ndarray:
         known, order = self._epoch

@@ -9,8 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxcpc.data.arrays import as_labels
 from jaxcpc.data.batches import Batch, Batches, empty_batch, fill
 from jaxcpc.data.source import Damaged, Source, describe_damage
+from jaxcpc.data.streams import Stream
 from jaxcpc.models.convolution import Conv
 from jaxcpc.models.image import ImageCPC
 from jaxcpc.models.layers import LayerNorm
@@ -93,7 +95,7 @@ def fine_tune(
     if not isinstance(model, ImageCPC):
         raise TypeError(f"fine_tune needs an ImageCPC, not {type(model).__name__}. Use `probe`.")
     source = _complete(open_data(model, images))
-    classes, targets = np.unique(np.asarray(labels), return_inverse=True)
+    classes, targets = np.unique(as_labels(labels, "labels"), return_inverse=True)
     if np.shape(labels) != (len(source.names),) or len(classes) < 2:
         raise ValueError(
             f"labels must hold one label for each of {len(source.names)} images, of at least two "
@@ -108,7 +110,7 @@ def fine_tune(
     )
 
     grid = nnx.eval_shape(ImageCPC._grid, model, jnp.asarray(empty_batch(source, 1, 1).inputs))
-    head = Head(grid.shape[1:], len(classes), model.preset == "small", nnx.Rngs(key))
+    head = Head(grid.shape[1:], len(classes), not model.design.large, nnx.Rngs(key))
     classifier = Classifier(nnx.clone(model), head, tuple(classes.tolist()))
     head_only = nnx.All(nnx.Param, nnx.PathContains("head"))
     with_encoder = nnx.Any(head_only, nnx.All(nnx.Param, nnx.PathContains("encoder")))
@@ -163,6 +165,9 @@ def _phase(
 
 def _complete(source: Source) -> Source:
     """Labels go by position, so leaving a file out would shift them."""
+    if isinstance(source, Stream):
+        raise TypeError("The images must have an order: pass an array, a list or a folder.")
     if source.damaged:
         raise ValueError(describe_damage(source.damaged))
+    source.warn_of_damage()
     return source

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcpc.data.arrays import as_labels
+
 PENALTIES = (100.0, 10.0, 1.0, 0.1)
 """Strengths of the L2 penalty, against the summed log loss of standardised features."""
 
@@ -56,14 +58,19 @@ def probe(features: Any, labels: Any, test_features: Any = None, test_labels: An
 
 
 def _checked(features: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    features, labels = np.asarray(getattr(features, "features", features)), np.asarray(labels)
+    if isinstance(getattr(features, "features", None), list):
+        raise ValueError("A probe needs one vector an example. Embed without `frames`.")
+    features, labels = (
+        np.asarray(getattr(features, "features", features)),
+        as_labels(labels, "labels"),
+    )
     if features.ndim != 2 or labels.shape != features.shape[:1] or not features.size:
         raise ValueError(
             "features must have shape (examples, width), with one label an example, "
             f"not {features.shape} and {labels.shape}."
         )
-    if not np.isfinite(features).all() or np.any(labels != labels):
-        raise ValueError("The features or labels hold NaN or infinity. Remove those examples.")
+    if not np.isfinite(features).all():
+        raise ValueError("The features hold NaN or infinity. Remove those examples.")
     return features, labels
 
 

@@ -25,7 +25,7 @@ class Conv(nnx.Module):
 
     It computes in the type of its weights. `gain` is the variance of an output at the start,
     for inputs of unit mean square; 2 suits a ReLU. `padding` keeps size ÷ stride by default.
-    Setting `minimal` on a causal 1-D layer lets it use Winograd's minimal filter.
+    A causal 1-D layer that is called with `minimal` may use Winograd's minimal filter.
     """
 
     def __init__(
@@ -40,21 +40,21 @@ class Conv(nnx.Module):
         use_bias: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
-        self.stride, self.minimal = stride, False
+        self.stride = stride
         self.padding = padding or tuple(((size - 1) // 2, size // 2) for size in kernel)
         limit = math.sqrt(3 * gain / (in_features * math.prod(kernel)))
         shape = (*kernel, in_features, out_features)
         self.kernel = nnx.Param(uniform(rngs.params(), shape, limit))
         self.bias = nnx.Param(jnp.asarray(np.zeros(out_features, np.float32))) if use_bias else None
 
-    def __call__(self, inputs: Array) -> Array:
+    def __call__(self, inputs: Array, *, minimal: bool = False) -> Array:
         kernel = self.kernel[...]
         inputs = inputs.astype(kernel.dtype)
         if kernel.ndim == 2:
             outputs = dense(inputs, kernel)
         elif jax.default_backend() != "cpu":
             outputs = native(inputs, kernel, self.stride, self.padding)
-        elif self.minimal and winograd.suits(inputs, kernel, self.stride):
+        elif minimal and winograd.suits(inputs, kernel, self.stride):
             outputs = winograd.causal_convolution(inputs, kernel, self.stride)
         else:
             outputs = as_product(inputs, kernel, self.stride, self.padding)
@@ -103,12 +103,12 @@ def as_product(inputs: Array, kernel: Array, stride: int, padding: Padding) -> A
     if len(taps) == 1 and taps[0] % stride == 0:
         # Frames of `stride` samples turn this into a convolution of stride one, for free.
         frames = counts[0] + taps[0] // stride - 1
-        padded = padded[:, : frames * stride].reshape(len(inputs), frames, stride * channels)
+        padded = padded[:, : frames * stride].reshape(inputs.shape[0], frames, stride * channels)
         taps, stride = [taps[0] // stride], 1
     windows = []
     for tap in itertools.product(*map(range, taps)):
         ends = [start + (count - 1) * stride + 1 for start, count in zip(tap, counts, strict=True)]
-        limits = (len(inputs), *ends, padded.shape[-1])
+        limits = (inputs.shape[0], *ends, padded.shape[-1])
         windows.append(jax.lax.slice(padded, (0, *tap, 0), limits, (1, *[stride] * len(tap), 1)))
     return dense(jnp.concatenate(windows, axis=-1), kernel.reshape(-1, features))
 
@@ -126,5 +126,7 @@ def _unrolled(
     )
     reads = np.einsum("hya,wxb->hwyxab", rows, columns).astype(kernel.dtype)
     matrix = jnp.einsum("hwyxab,abcf->hwcyxf", reads, kernel)
-    flat = inputs.reshape(len(inputs), -1)
-    return (flat @ matrix.reshape(flat.shape[1], -1)).reshape(len(inputs), *counts, -1)
+    flat = inputs.reshape(inputs.shape[0], -1)
+    return (flat @ matrix.reshape(flat.shape[1], -1)).reshape(
+        inputs.shape[0], *counts, kernel.shape[-1]
+    )

@@ -1,6 +1,6 @@
 """CPC is an encoder, a context network and a predictor. This file joins them for any sequence."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ class Recipe(NamedTuple):
     learning_rate: float = 2e-3
     window: int | None = None
     """The most time steps of an example in a batch. Default: those of 64 latents."""
+    negatives: str = "batch"
+    weight_decay: float = 0.0
 
 
 class CPC(nnx.Module):
@@ -55,19 +57,12 @@ class CPC(nnx.Module):
     ((2, 10, 8), (2, 10, 16))
     """
 
-    kind: ClassVar[str] = "sequence"
-    """Which reader makes its batches."""
-
     def __init__(self, encoder: Any, context: Any, predictor: Any) -> None:
         self.encoder, self.context, self.predictor = encoder, context, predictor
 
     def encode(self, batch: ArrayLike) -> tuple[Array, Array]:
         """The latents and the contexts of a batch."""
-        latents = self.encoder(jnp.asarray(batch))
-        if latents.ndim != 3:
-            raise ValueError(
-                f"The encoder must return (batch, time, features), but returned {latents.shape}."
-            )
+        latents = self._latents(jnp.asarray(batch))
         contexts = self.context(latents)
         if contexts.shape[:-1] != latents.shape[:-1]:
             raise ValueError(
@@ -76,13 +71,55 @@ class CPC(nnx.Module):
             )
         return latents, contexts
 
+    def _latents(self, batch: Array) -> Array:
+        latents = self.encoder(batch)
+        if latents.ndim != 3:
+            raise ValueError(
+                f"The encoder must return (batch, time, features), but returned {latents.shape}."
+            )
+        return latents
+
+    def stream(self, piece: ArrayLike, state: Any = None) -> tuple[Array, Any]:
+        """The contexts that the next piece of some recordings completes, and the state after it.
+
+        Pieces may have any lengths. Joined in time, their contexts are those of `encode` on the
+        whole. The state is None at the start, and then a pytree of arrays.
+
+        >>> from jaxcpc import SequenceCPC
+        >>> model = SequenceCPC(3, stride=4, rngs=nnx.Rngs(0))
+        >>> contexts, state = nnx.jit(SequenceCPC.stream)(model, np.ones((1, 10, 3)))
+        >>> contexts.shape, jax.eval_shape(model.stream, np.ones((1, 2, 3)), state)[0].shape
+        ((1, 2, 128), (1, 1, 128))
+        """
+        if not self._streams():
+            raise TypeError(
+                "stream needs an encoder with `stride` and `receptive_field`, a context with "
+                "`carry(latents, state)`, and the `encode` of CPC itself."
+            )
+        piece, stride = jnp.asarray(piece), self.encoder.stride
+        tail, memory = (piece[:, :0], None) if state is None else state
+        inputs = jnp.concatenate([tail, piece], axis=1)
+        done, total = tail.shape[1] // stride, inputs.shape[1] // stride
+        spare = jnp.zeros_like(
+            inputs, shape=(len(inputs), 0 if total else stride, *piece.shape[2:])
+        )
+        latents = self._latents(jnp.concatenate([inputs, spare], axis=1))[:, done:total]
+        contexts, memory = self.context.carry(latents, memory)
+        return contexts, (inputs[:, max(total - overlap(self.encoder), 0) * stride :], memory)
+
+    def _streams(self) -> bool:
+        bounded = hasattr(self.encoder, "stride") and hasattr(self.encoder, "receptive_field")
+        return bounded and hasattr(self.context, "carry") and type(self).encode is CPC.encode
+
+    def _frames(self, batch: Array) -> Array:
+        """What `embed` gives for each frame, as (batch, frames, width)."""
+        return self.encode(batch)[1]
+
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """One vector an example: its contexts' mean and standard deviation, without padding."""
         latents, contexts = self.encode(batch)
         mask = self._latent_mask(batch, latents.shape[1], lengths)
-        mean = masked_mean(contexts, mask)
-        variance = masked_mean((contexts - mean[:, None]) ** 2, mask)
-        return jnp.concatenate([mean, jnp.sqrt(variance + 1e-12)], axis=-1)
+        return jnp.concatenate(masked_moments(contexts, mask), axis=-1)
 
     def _latent_mask(self, batch: Any, time: int, lengths: ArrayLike | None) -> Array:
         """Which of `time` latents saw no padding, given each example's real length."""
@@ -101,7 +138,10 @@ class CPC(nnx.Module):
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
         """The prediction task. `keys`, one an example, are for models that augment their input."""
-        latents, contexts = self.encode(batch)
+        latents, contexts = self._training_encode(batch, keys)
+        return self._pairs(latents, contexts, self._latent_mask(batch, latents.shape[1], lengths))
+
+    def _pairs(self, latents: Array, contexts: Array, mask: Array) -> Pairs:
         predictions = self.predictor(contexts)
         examples, time, features = latents.shape
         if predictions.ndim != 4 or predictions.shape[::3] != (examples, features):
@@ -120,10 +160,18 @@ class CPC(nnx.Module):
         return Pairs(
             queries=predictions.reshape(examples, -1, features),
             keys=latents,
-            key_mask=self._latent_mask(batch, time, lengths),
+            key_mask=mask,
             positives=np.where(starts + ahead < time, starts + ahead, -1),
             ahead=ahead,
         )
+
+    def _training_encode(self, batch: ArrayLike, keys: Array | None) -> tuple[Array, Array]:
+        """The latents to predict, and the contexts that predict them."""
+        return self.encode(batch)
+
+    def _overlaps_by_design(self) -> int:
+        """How many of the nearest predictions are meant to share inputs with their context."""
+        return 0
 
     def recipe(self) -> Recipe:
         """What `train` uses where it is given no setting."""
@@ -132,6 +180,14 @@ class CPC(nnx.Module):
     def arguments(self) -> dict[str, Any] | None:
         """The constructor's arguments as JSON values, or None if only the user can rebuild it."""
         return None
+
+    def _adopt(self, arguments: dict[str, Any]) -> None:
+        """Take from a stored run's `arguments` whatever `train` chose from the data."""
+
+
+def overlap(encoder: Any) -> int:
+    """How many earlier latents a latent shares inputs with."""
+    return (encoder.receptive_field - 1) // encoder.stride
 
 
 def latent_stride(encoder: Any, batch: Any) -> int:
@@ -149,6 +205,12 @@ def latent_stride(encoder: Any, batch: Any) -> int:
         return max(round(more / (time(shape[1] + more) - latents)), 1)
     except (TypeError, ValueError, ZeroDivisionError):  # It takes one length only.
         return max(shape[1] // latents, 1)
+
+
+def masked_moments(values: Array, mask: Array) -> tuple[Array, Array]:
+    """The mean and the standard deviation of (batch, time, features), where `mask` is true."""
+    mean = masked_mean(values, mask)
+    return mean, jnp.sqrt(masked_mean((values - mean[:, None]) ** 2, mask) + 1e-12)
 
 
 def masked_mean(values: Array, mask: Array) -> Array:

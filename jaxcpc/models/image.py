@@ -15,6 +15,7 @@ from jaxcpc.models.convolution import Conv
 from jaxcpc.models.cpc import CPC, Pairs, Recipe, choose_preset
 from jaxcpc.models.layers import Predictor
 from jaxcpc.models.patches import Augmentation, augment, cut
+from jaxcpc.models.perceptrons import Perceptron
 from jaxcpc.models.resnet import MaskedContext, ResNet, Stack
 
 
@@ -29,6 +30,7 @@ class Design(NamedTuple):
     stem: tuple[int, int, int]
     """Width, kernel size and stride."""
     stacks: tuple[Stack, ...]
+    """Without any, the encoder and the context are perceptrons of the stem's width."""
     norm: bool
     large: bool
     """Max-pool after the stem, and recompute blocks in the backward pass."""
@@ -39,6 +41,8 @@ class Design(NamedTuple):
     steps: int
     target_features: int | None = None
     scale: float = 1.0
+    temperature: float | None = None
+    """With one, a second augmented view is predicted, and scores are cosines over this."""
 
 
 _FIRST_STACKS = Stack(3, 64, 256, 1), Stack(4, 128, 512, 2)
@@ -68,6 +72,32 @@ def _small(image_shape: Sequence[int]) -> Design:
     )  # fmt: skip
 
 
+def _tiny(image_shape: Sequence[int]) -> Design:
+    """A grid of 3 × 3 patches of half the image's side. Each edge predicts the opposite one."""
+    height, width, channels = (*image_shape, 1)[:3]
+    stride = min(max(round(max(height, width) / 4), 4), 8)
+    return Design(
+        side=4 * stride, channels=channels, patch=2 * stride, stride=stride,
+        augmentation=Augmentation(jitter=0.2, drop_colour=0.5, affine=0.15),
+        stem=(96, 2 * stride, 2 * stride), stacks=(), norm=True, large=False, context=(96, 1),
+        directions=4, skip=1, steps=1, target_features=32, temperature=0.15,
+    )  # fmt: skip
+
+
+def _networks(design: Design, rngs: nnx.Rngs) -> tuple[nnx.Module, list[nnx.Module], int]:
+    """The encoder, a context for each direction, and the width of both."""
+    (width, kernel, stride), turns = design.stem, range(design.directions)
+    if not design.stacks:
+        first = Conv(design.channels * kernel**2, width, rngs=rngs)
+        rows = [Conv(width, width, (1, 3), rngs=rngs) for _ in turns]
+        contexts: list[nnx.Module] = [Perceptron(row, flatten=False, rngs=rngs) for row in rows]
+        return Perceptron(first, flatten=True, rngs=rngs), contexts, width
+    stem = Conv(design.channels, width, (kernel, kernel), stride=stride, rngs=rngs)
+    large, features = design.large, design.stacks[-1].width
+    encoder = ResNet(stem, design.stacks, pool=large, norm=design.norm, remat=large, rngs=rngs)
+    return encoder, [MaskedContext(features, *design.context, rngs=rngs) for _ in turns], features
+
+
 class Directions(nnx.Module):
     """Like modules, one for each direction, run as one: module d gets `inputs[d]`.
 
@@ -94,6 +124,10 @@ def _turn(grid: Any, quarters: int) -> Any:
     return (np if isinstance(grid, np.ndarray) else jnp).rot90(grid, -quarters, (1, 2))
 
 
+def _unit(vectors: Array) -> Array:
+    return vectors * jax.lax.rsqrt((vectors**2).sum(-1, keepdims=True) + 1e-8)
+
+
 class ImageCPC(CPC):
     """CPC on images of shape (batch, height, width, channels), or (batch, height, width).
 
@@ -105,16 +139,14 @@ class ImageCPC(CPC):
     prediction (down, right, up, left) points down.
 
     Args:
-        preset: "small", or the papers' "v1" or "v2".
-        image_shape: Of your images. "small" sizes itself from it, and the others ignore it.
+        preset: "tiny", for images of up to about 16 pixels; "small"; or the papers' "v1" or "v2".
+        image_shape: Of your images. Our presets size themselves from it, and the papers' do not.
 
     >>> model = ImageCPC(image_shape=(28, 28), rngs=nnx.Rngs(0))
     >>> latents, contexts = nnx.jit(ImageCPC.encode)(model, np.zeros((2, 28, 28), np.uint8))
     >>> latents.shape, contexts.shape
     ((2, 6, 6, 64), (2, 6, 6, 4, 64))
     """
-
-    kind = "image"
 
     def __init__(
         self, preset: str = "small", *, image_shape: Sequence[int] = (32, 32, 3), rngs: nnx.Rngs
@@ -124,21 +156,20 @@ class ImageCPC(CPC):
                 f"image_shape must be (height, width) or (height, width, channels), "
                 f"not {tuple(image_shape)}."
             )
-        presets = {"small": _small([int(size) for size in image_shape]), "v1": V1, "v2": V2}
+        sizes = [int(size) for size in image_shape]
+        presets = {"tiny": _tiny(sizes), "small": _small(sizes), "v1": V1, "v2": V2}
         self.preset, self.design = preset, choose_preset(presets, preset, "image")
         design = self.design
-        height, width = image_shape[:2] if preset == "small" else (design.side, design.side)
+        height, width = (design.side, design.side) if design.large else image_shape[:2]
         shrink = max(max(height, width) / design.side, 1)
         self.image_shape = math.ceil(height / shrink), math.ceil(width / shrink), design.channels
-        width, kernel, stride = design.stem
-        stem = Conv(design.channels, width, (kernel, kernel), stride=stride, rngs=rngs)
-        large, features = design.large, design.stacks[-1].width
+        encoder, contexts, features = _networks(design, rngs)
         targets = design.target_features or features
         turns = range(design.directions)
         options = {"steps": design.steps, "skip": design.skip, "scale": design.scale}
         super().__init__(
-            ResNet(stem, design.stacks, pool=large, norm=design.norm, remat=large, rngs=rngs),
-            Directions([MaskedContext(features, *design.context, rngs=rngs) for _ in turns]),
+            encoder,
+            Directions(contexts),
             Directions([Predictor(features, targets, **options, rngs=rngs) for _ in turns]),
         )
         self.targets = (
@@ -162,13 +193,24 @@ class ImageCPC(CPC):
         latents = self.encoder(4 * patches.reshape(-1, *patches.shape[3:]) - 2)
         return latents.reshape(*patches.shape[:3], -1)
 
+    def _frames(self, batch: Array) -> Array:
+        """The patches' latents, row by row."""
+        grid = self._grid(batch)
+        return grid.reshape(grid.shape[0], -1, grid.shape[-1])
+
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """The latents' mean: over the grid as in the papers, or for "small" in 3 × 3 regions."""
+        """The latents' mean: over the grid as in the papers, or for "small" in 3 × 3 regions.
+
+        For "tiny" it is the mean context of each edge.
+        """
         grid = self._grid(batch).astype(jnp.float32)
-        if self.preset != "small":
+        if self.design.large:
             return grid.mean((1, 2))
-        regions = jax.image.resize(grid, (len(grid), 3, 3, grid.shape[-1]), "linear")
-        return regions.reshape(len(grid), -1)
+        if self.preset == "tiny":
+            edges = self.context(self._turned(grid)[:, :, :1]).astype(jnp.float32)
+            return jnp.concatenate(list(edges.mean((2, 3))), axis=-1)
+        regions = jax.image.resize(grid, (grid.shape[0], 3, 3, grid.shape[-1]), "linear")
+        return regions.reshape(grid.shape[0], -1)
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
         grid, skip = self._grid(batch, keys), self.design.skip
@@ -185,7 +227,11 @@ class ImageCPC(CPC):
             queries.append(chosen.reshape(size, targets.size, chosen.shape[-1]))
             positives.append(targets.reshape(-1))
             ahead.append(np.full(targets.size, skip + step + 1))
+        if self.design.temperature and keys is not None:
+            grid = self._grid(batch, jax.vmap(lambda key: jax.random.fold_in(key, 1))(keys))
         grid = grid if self.targets is None else self.targets(grid)
+        if self.design.temperature:
+            queries, grid = [_unit(each) / self.design.temperature for each in queries], _unit(grid)
         real = jnp.ones(size, bool) if lengths is None else jnp.asarray(lengths) > 0
         return Pairs(
             queries=jnp.concatenate(queries, axis=1),
@@ -196,6 +242,8 @@ class ImageCPC(CPC):
         )
 
     def recipe(self) -> Recipe:
+        if self.preset == "tiny":
+            return Recipe(steps=2_000, batch_size=32, learning_rate=3e-3)
         if self.preset == "small":
             return Recipe(steps=4_000, batch_size=16, learning_rate=3e-3)
         return Recipe(steps=100_000, learning_rate=2e-4 if self.preset == "v1" else 4e-4)
@@ -221,4 +269,4 @@ class ImageCPC(CPC):
         images = images.astype(jnp.float32) / (top if whole else 1)
         if images.shape[3] != channels:
             images = images.mean(-1, keepdims=True).repeat(channels, -1)
-        return jax.image.resize(images, (len(images), side, side, channels), "linear")
+        return jax.image.resize(images, (images.shape[0], side, side, channels), "linear")

@@ -1,4 +1,4 @@
-"""The parts that the sequence models share: a norm, the GRU context and the predictor."""
+"""The parts that the sequence models share: a norm, the contexts and the predictor."""
 
 import math
 from typing import Any
@@ -11,6 +11,10 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxcpc.models.convolution import Conv, uniform
+
+
+class Scale(nnx.Variable):
+    """A statistic of the training data: stored with the weights, but not trained."""
 
 
 class LayerNorm(nnx.Module):
@@ -41,8 +45,15 @@ class GRU(nnx.Module):
         self.recurrent = nnx.Param(uniform(rngs.params(), (width, 3 * width), width**-0.5))
 
     def __call__(self, latents: Float[Array, "batch time _"]) -> Float[Array, "batch time _"]:
-        drives = self.inputs(latents.swapaxes(0, 1))
-        return _recur(drives, self.recurrent[...]).swapaxes(0, 1)
+        return self.carry(latents)[0]
+
+    def carry(self, latents: Array, state: Array | None = None) -> tuple[Array, Array]:
+        """The contexts of some latents that follow `state`, and the state after them."""
+        drives, matrix = self.inputs(latents.swapaxes(0, 1)), self.recurrent[...]
+        if state is None:
+            state = jnp.zeros_like(drives, shape=(drives.shape[1], len(matrix)))
+        states = _recur(drives, matrix, state)
+        return states.swapaxes(0, 1), state if latents.shape[1] == 0 else states[-1]
 
 
 def _gates(state: Array, drive: Array, feedback: Array) -> Array:
@@ -52,18 +63,17 @@ def _gates(state: Array, drive: Array, feedback: Array) -> Array:
     return new + jax.nn.sigmoid(update_in + update_back) * (state - new)
 
 
-def _recur_forward(drives: Array, matrix: Array) -> tuple[Array, tuple]:
+def _recur_forward(drives: Array, matrix: Array, start: Array) -> tuple[Array, tuple]:
     def step(state: Array, drive: Array) -> tuple[Array, Any]:
         feedback = state @ matrix
         state = _gates(state, drive, feedback)
         return state, (state, feedback)
 
-    start = jnp.zeros_like(drives[0, :, : len(matrix)])
     _, (states, feedbacks) = jax.lax.scan(step, start, drives)
     return states, (jnp.concatenate([start[None], states[:-1]]), drives, feedbacks, matrix)
 
 
-def _recur_backward(saved: tuple, cotangents: Array) -> tuple[Array, Array]:
+def _recur_backward(saved: tuple, cotangents: Array) -> tuple[Array, Array, Array]:
     """Leave the matrix's gradient out of the loop: it is one large product afterwards."""
     states, drives, feedbacks, matrix = saved
     transposed = matrix.T
@@ -73,25 +83,25 @@ def _recur_backward(saved: tuple, cotangents: Array) -> tuple[Array, Array]:
         to_state, to_drive, to_feedback = jax.vjp(_gates, *point)[1](carried + cotangent)
         return to_state + to_feedback @ transposed, (to_drive, to_feedback)
 
-    _, (to_drives, to_feedbacks) = jax.lax.scan(
+    to_start, (to_drives, to_feedbacks) = jax.lax.scan(
         step, jnp.zeros_like(cotangents[0]), (cotangents, states, drives, feedbacks), reverse=True
     )
     to_matrix = states.reshape(-1, len(matrix)).T @ to_feedbacks.reshape(-1, matrix.shape[1])
-    return to_drives, to_matrix
+    return to_drives, to_matrix, to_start
 
 
 @jax.custom_vjp
-def _recur_with_rule(drives: Array, matrix: Array) -> Array:
-    return _recur_forward(drives, matrix)[0]
+def _recur_with_rule(drives: Array, matrix: Array, start: Array) -> Array:
+    return _recur_forward(drives, matrix, start)[0]
 
 
 _recur_with_rule.defvjp(_recur_forward, _recur_backward)
 
 
-def _recur(drives: Array, matrix: Array) -> Array:
+def _recur(drives: Array, matrix: Array, start: Array) -> Array:
     # Under shard_map the rule returns one device's share of the gradient. Adding a zero that
     # varies as the data do makes JAX sum the shares.
-    return _recur_with_rule(drives, matrix + jnp.zeros_like(drives, shape=()))
+    return _recur_with_rule(drives, matrix + jnp.zeros_like(drives, shape=()), start)
 
 
 class Predictor(nnx.Module):

@@ -1,16 +1,19 @@
 """A CPC model's loss on a batch, for each choice of negatives."""
 
 import functools
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcpc.loss import InfoNCEMetrics, info_nce_with_metrics
+from jaxcpc.loss.chunks import scan_chunks
 from jaxcpc.models.cpc import CPC, Pairs
 
 _RULES: dict[str, Any] = {
@@ -52,6 +55,7 @@ def cpc_loss(
     groups: ArrayLike | None = None,
     negatives: str | int = "batch",
     axis_name: Hashable | None = None,
+    chunk_size: int | None = None,
 ) -> tuple[Array, CPCMetrics]:
     """The InfoNCE loss of all the model's predictions on a batch, and its `CPCMetrics`.
 
@@ -65,6 +69,8 @@ def cpc_loss(
         negatives: The latents of the whole "batch", of the "same_example", of the
             "other_examples" or of the "same_group"; or how many to sample from the batch.
         axis_name: A `pmap` or `shard_map` axis over which the batch is split.
+        chunk_size: Keep the activations of only this many examples at a time, and compute them
+            again for the gradient, which stays that of the whole batch.
 
     >>> from flax import nnx
     >>> from jaxcpc import SequenceCPC
@@ -85,7 +91,10 @@ def cpc_loss(
     examples = jnp.arange(size) + (0 if axis_name is None else size * jax.lax.axis_index(axis_name))
     augment_key, sample_key = jax.random.split(key)
     keys = jax.vmap(functools.partial(jax.random.fold_in, augment_key))(examples)
-    pairs = model.pairs(batch, lengths, keys)
+    if chunk_size is None:
+        pairs = model.pairs(batch, lengths, keys)
+    else:
+        pairs = _pairs_in_chunks(model, (batch, lengths, keys), chunk_size)
 
     if negatives == "same_example":
         loss, metrics = _within_examples(pairs)
@@ -103,6 +112,28 @@ def cpc_loss(
     mean = jax.lax.stop_gradient(loss)
     bound = chances.sum() / overall - mean
     return loss, CPCMetrics(mean, hits.sum() / overall, bound, losses / each, hits / each, counts)
+
+
+def _pairs_in_chunks(model: CPC, examples: tuple, chunk_size: int) -> Pairs:
+    """Dropout's counters pass from chunk to chunk, so that each has masks of its own."""
+    graph, (counters, rest) = nnx.graphdef(model), nnx.state(model, nnx.RngCount, ...)
+    places: list[np.ndarray] = []
+
+    def step(counters: Any, chunk: tuple) -> tuple[Any, tuple]:
+        copy = nnx.merge(graph, counters, rest, copy=True)
+        pairs = copy.pairs(*chunk)
+        counters, after = nnx.state(copy, nnx.RngCount, ...)
+        if any(map(operator.is_not, jax.tree.leaves(rest), jax.tree.leaves(after))):
+            raise ValueError(
+                "chunk_size needs a model that treats each example alone, and this one updates "
+                "its own variables, as batch norm does. Use layer norm, or no chunks."
+            )
+        places[:] = pairs.positives, pairs.ahead
+        return counters, pairs[:3]
+
+    counters, (queries, keys, mask) = scan_chunks(step, counters, examples, chunk_size)
+    nnx.update(model, counters)
+    return Pairs(queries, keys, mask, *places)
 
 
 def _within_examples(pairs: Pairs) -> tuple[Array, InfoNCEMetrics]:

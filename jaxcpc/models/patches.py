@@ -18,6 +18,8 @@ class Augmentation(NamedTuple):
     """The chance that a patch keeps one random colour channel only."""
     warp: float = 0.0
     """The most that a patch is sheared or rotated, in radians."""
+    affine: float = 0.0
+    """In place of the flip, move the whole image by an affine map this far from the identity."""
 
 
 def cut(images: Array, size: int, stride: int) -> Array:
@@ -32,9 +34,14 @@ def cut(images: Array, size: int, stride: int) -> Array:
 
 
 def augment(key: Array, image: Array, size: int, stride: int, settings: Augmentation) -> Array:
-    """One image, with values from 0 to 1, flipped half the time, as augmented patches."""
+    """One image, with values from 0 to 1, flipped half the time or moved, as augmented patches."""
     flip_key, patch_key = jax.random.split(key)
-    image = jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image)
+    if settings.affine:
+        image = _move(
+            image, settings.affine * jax.random.uniform(flip_key, (2, 3), image.dtype, -1)
+        )
+    else:
+        image = jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image)
     grid = cut(image, size, stride)
     patches = grid.reshape(-1, *grid.shape[2:])
     draws = jax.random.uniform(patch_key, (len(patches), 8), patches.dtype)
@@ -68,8 +75,19 @@ def _warp(patch: Array, angle: Array, shear: Array) -> Array:
     across = across + jnp.tan(shear) * down
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     places = [centre + cos * down - sin * across, centre + sin * down + cos * across]
+    return _resample(patch, places)
 
+
+def _move(image: Array, change: Array) -> Array:
+    """The change's first two columns add to the identity, and its third is a shift in radii."""
+    centre = (len(image) - 1) / 2
+    down, across = jnp.indices(image.shape[:2]) - centre
+    shifts = [row[0] * down + row[1] * across + row[2] * len(image) / 2 for row in change]
+    return _resample(image, [centre + down + shifts[0], centre + across + shifts[1]])
+
+
+def _resample(image: Array, places: list[Array]) -> Array:
     def sample(plane: Array) -> Array:
         return jax.scipy.ndimage.map_coordinates(plane, places, order=1, mode="nearest")
 
-    return jax.vmap(sample, 2, 2)(patch)
+    return jax.vmap(sample, 2, 2)(image)

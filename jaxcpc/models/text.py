@@ -17,7 +17,7 @@ from jaxcpc.models.layers import GRU, Predictor
 class SentenceEncoder(nnx.Module):
     """Word vectors, a convolution, a ReLU and the mean over each sentence's words."""
 
-    stride = 1
+    stride = receptive_field = 1
 
     def __init__(self, vocabulary_size: int, embedding: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.vectors = nnx.Param(uniform(rngs.params(), (vocabulary_size, embedding), 0.1))
@@ -49,8 +49,6 @@ class TextCPC(CPC):
     (2, 5, 256)
     """
 
-    kind = "text"
-
     def __init__(
         self,
         vocabulary_size: int,
@@ -80,6 +78,10 @@ class TextCPC(CPC):
     def _set_words(self, words: Sequence[str]) -> None:
         """Give ids 2 and up their words."""
         self._words = "\n".join(words)
+
+    def _adopt(self, arguments: dict[str, Any]) -> None:
+        if self.words is None and arguments.get("words"):
+            self._set_words(arguments["words"])
 
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """The mean of a document's sentence latents."""

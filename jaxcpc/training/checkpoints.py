@@ -27,7 +27,9 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
-def save(folder: Path, state: TrainState, fingerprint: Mapping[str, np.ndarray] = {}) -> None:
+def save(
+    folder: Path, state: TrainState, fingerprint: Mapping[str, np.ndarray] = {}, *, keep: int = KEEP
+) -> None:
     """Save, and only then remove older checkpoints."""
     arrays = {name: to_host(leaf) for name, leaf in _named(state).items()}
     arrays |= {_FINGERPRINT + name: values for name, values in fingerprint.items()}
@@ -51,7 +53,7 @@ def save(folder: Path, state: TrainState, fingerprint: Mapping[str, np.ndarray] 
     finally:
         logging.getLogger("absl").removeFilter(_is_news)
     if is_first_host():
-        for old in saved_steps(folder)[:-KEEP]:
+        for old in saved_steps(folder)[:-keep]:
             (folder / str(old)).rename(folder / f"{old}.old")
         clear_unfinished(folder)
     on_any_host(False)  # No host goes on before the checkpoint has its name.

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,36 @@ from typing import Any
 import filelock
 from flax import nnx
 
-from jaxcpc.data.source import printable
-from jaxcpc.models.audio import AudioCPC
+from jaxcpc.data.source import DataWarning, Reading, printable
 from jaxcpc.models.cpc import CPC
-from jaxcpc.models.image import ImageCPC
-from jaxcpc.models.sequence import SequenceCPC
-from jaxcpc.models.text import TextCPC
 from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import is_first_host, on_any_host
+from jaxcpc.training.kind import all_kinds
 
 FORMAT, VERSION = "jaxcpc run", 2
 _SIZES = ("features", "stride", "width", "steps", "vocabulary_size")
-_MODELS: dict[str, Any] = {m.__name__: m for m in (AudioCPC, ImageCPC, SequenceCPC, TextCPC)}
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints, self.name = self.path / "checkpoints", printable(path)
+        self.best = self.path / "best"
+
+    def reading(self, encoding: str | None) -> Reading:
+        """A run of version 1 goes on with its data prepared as they were."""
+        if (self.path / "run.json").exists() and self.record()["version"] == 1:
+            return Reading(encoding, version=1)
+        return Reading(encoding)
+
+    def preset(self) -> str | None:
+        """That of the run which the folder holds, if it holds one."""
+        if not (self.path / "run.json").exists():
+            return None
+        return str((self.record()["model"]["arguments"] or {}).get("preset", "small"))
+
+    def is_finished(self, steps: Any) -> bool:
+        return steps in checkpoints.saved_steps(self.checkpoints)
 
     def record(self) -> dict[str, Any]:
         file = self.path / "run.json"
@@ -53,28 +66,35 @@ class RunFolder:
         return record
 
     @contextlib.contextmanager
-    def claimed(self, model: CPC, settings: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder for this run, which must be new to it or the one that it holds."""
+    def claimed(self, model: CPC, settings: dict[str, Any], *, exact: bool) -> Iterator[bool]:
+        """Hold the folder for this run, which must be new to it or the one that it holds.
+
+        It gives whether the data have the run's checksum. They must, if they are `exact`: that
+        is, not made on demand and perhaps at random.
+        """
         record = {"format": FORMAT, "version": VERSION, "settings": settings}
-        record |= {"model": describe(model), "initial_weights": _weights(model)}
+        record |= {"model": describe(model), "initial_weights": _weights(model, exact)}
         record = json.loads(json.dumps(record))
-        if settings["steps"] in checkpoints.saved_steps(self.checkpoints):
-            self._check_same(record, model)
-            yield  # A finished run is only read, so its folder may be read-only.
+        if self.is_finished(settings["steps"]):
+            # A finished run is only read, so its folder may be read-only.
+            yield self._check_same(self.record(), record, model, exact)
             return
         self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
-            resuming = (self.path / "run.json").exists()
-            if resuming:
-                self._check_same(record, model)
+            stored, same_data = None, True
+            if (self.path / "run.json").exists():
+                stored = self.record()
+                same_data = self._check_same(stored, record, model, exact)
+                record = stored | {"settings": stored["settings"] | {"steps": settings["steps"]}}
             elif any(not path.name.startswith(".") for path in self.path.iterdir()):
                 raise FileExistsError(f"{self.name} holds other files. Train in a new folder.")
             on_any_host(False)  # Every host has looked before the first one writes.
-            if not resuming:
+            if record != stored:
                 self._write("run.json", json.dumps(record, indent=1))
             checkpoints.clear_unfinished(self.checkpoints)
+            checkpoints.clear_unfinished(self.best)
             on_any_host(False)
-            yield
+            yield same_data
 
     def write_log(self, rows: list[dict[str, Any]]) -> None:
         text = io.StringIO()
@@ -101,15 +121,35 @@ class RunFolder:
             with atomic(self.path / name) as file:
                 file.write(text.encode())
 
-    def _check_same(self, given: dict[str, Any], model: CPC) -> None:
-        stored = self.record()
-        changes = _changes(stored["settings"], given["settings"])
-        changes += _changes(stored["model"], given["model"])
-        if changes:
+    def _check_same(
+        self, stored: dict[str, Any], given: dict[str, Any], model: CPC, exact: bool
+    ) -> bool:
+        old, new = dict(stored["settings"]), given["settings"]
+        steps = old.get("steps")
+        if self.is_finished(steps) and steps < new["steps"]:
+            old["steps"] = new["steps"]
+        same_data = old.get("data") == new["data"]
+        if not exact and str(old.get("data")).split()[:1] == new["data"].split()[:1]:
+            old["data"] = new["data"]  # As many examples, or a stream again.
+        if changes := _changes(old, new) + _changes(stored["model"], given["model"]):
             raise ValueError(
-                f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
-                "Resume it with its own settings, or train in a new folder."
+                f"{self.name} holds a run with other settings: {'; '.join(changes)}. Resume it "
+                "with its own settings, or train in a new folder. A finished run takes more steps."
             )
+        self._check_model(stored, given, model, exact)
+        if not same_data:
+            warnings.warn(
+                f"{self.name} goes on with data whose first examples are not those it began with. "
+                "That is right for data that are shuffled or augmented at random, or for an "
+                "iterator that has moved on. For other data, train in a new folder.",
+                DataWarning,
+                stacklevel=5,
+            )
+        return same_data
+
+    def _check_model(
+        self, stored: dict[str, Any], given: dict[str, Any], model: CPC, exact: bool
+    ) -> None:
         weights = given["initial_weights"]
         others = identity.other_weights(weights, stored.get("initial_weights", weights))
         if checkpoints.saved_steps(self.checkpoints):
@@ -118,7 +158,7 @@ class RunFolder:
             if not identity.computes_the_same(trained, fingerprint, training=True):
                 raise _computes_something_else(self)
             # `train` works in place, so a repeated call may bring the run's latest weights.
-            if not identity.other_weights(weights, _weights(trained)):
+            if not identity.other_weights(weights, _weights(trained, exact)):
                 return
         if others:
             raise ValueError(
@@ -164,8 +204,9 @@ def describe(model: CPC) -> dict[str, Any]:
     return names | {"arguments": model.arguments(), "weights": checkpoints.shapes(model)}
 
 
-def _weights(model: CPC) -> dict[str, list[float]]:
-    return identity.summarise(nnx.state(model, nnx.Not(nnx.RngState)))
+def _weights(model: CPC, exact: bool) -> dict[str, list[float]]:
+    """Scales that were taken from random data differ from call to call, so they do not count."""
+    return identity.summarise(nnx.state(model, nnx.Not(nnx.RngState) if exact else nnx.Param))
 
 
 def _is_summary(stored: Any) -> bool:
@@ -183,6 +224,7 @@ def _is_model(stored: dict[str, Any]) -> bool:
     return (
         isinstance(arguments, dict)
         and _is_list(arguments.get("words") or [], str)
+        and _is_list(arguments.get("columns") or [], str)
         and isinstance(weights, dict)
         and all(_is_list(shape, int) for shape in weights.values())
     )
@@ -203,7 +245,8 @@ def _changes(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
 def untrained(folder: RunFolder) -> CPC:
     """The run's model with fresh weights."""
     stored = folder.record()["model"]
-    if str(stored.get("class")) not in _MODELS:
+    classes: dict[str, Any] = {kind.model.__name__: kind.model for kind in all_kinds()}
+    if str(stored.get("class")) not in classes:
         raise _only_the_user_can_build(folder)
     # Each size is at most some weight's length, unless the user replaced the part that has it.
     longest = max((size for shape in stored["weights"].values() for size in shape), default=0)
@@ -218,7 +261,7 @@ def untrained(folder: RunFolder) -> CPC:
                 "and call jaxcpc.load(path, model)."
             )
     try:
-        model = _MODELS[stored["class"]](**stored["arguments"], rngs=nnx.Rngs(0))
+        model = classes[stored["class"]](**stored["arguments"], rngs=nnx.Rngs(0))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{folder.name}/run.json is damaged: {error!s:.200}") from error
     built = describe(model)
@@ -241,32 +284,29 @@ def _computes_something_else(folder: RunFolder) -> ValueError:
     )
 
 
-def load(path: str | os.PathLike, model: CPC | None = None) -> CPC:
+def load(path: str | os.PathLike, model: CPC | None = None, *, best: bool = False) -> CPC:
     """The model of a run's newest checkpoint, as an NNX module. No code is loaded.
 
     A model with parts of your own must be built again and passed as `model`, which is filled in.
     It is refused if it computes something else than the model that was trained.
+    With `best`, the weights are those that `train(keep_best=True)` kept.
     """
     folder = RunFolder(path)
     stored = folder.record()["model"]
     if not checkpoints.saved_steps(folder.checkpoints):
         raise ValueError(f"{folder.name} has no checkpoint yet. Train it again to go on.")
+    if best and not checkpoints.saved_steps(folder.best):
+        raise ValueError(f"{folder.name} kept no best checkpoint. Train with keep_best=True.")
     # Work on a copy, so that a model that is refused stays as it was.
     loaded = untrained(folder) if model is None else nnx.clone(model)
-    _adopt(loaded, stored)
+    loaded._adopt(stored["arguments"] or {})
     if changes := _changes(stored, describe(loaded)):
         raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
-    fingerprint = checkpoints.restore_model(folder.checkpoints, loaded)
+    fingerprint = checkpoints.restore_model(folder.best if best else folder.checkpoints, loaded)
     if not identity.computes_the_same(loaded, fingerprint, training=False):
         raise (_only_the_user_can_build if model is None else _computes_something_else)(folder)
     if model is None:
         return loaded
-    _adopt(model, stored)
+    model._adopt(stored["arguments"] or {})
     nnx.update(model, nnx.state(loaded))
     return model
-
-
-def _adopt(model: CPC, stored: dict[str, Any]) -> None:
-    words = (stored.get("arguments") or {}).get("words")
-    if isinstance(model, TextCPC) and model.words is None and words:
-        model._set_words(words)

@@ -18,18 +18,8 @@ from jaxcpc.training.devices import to_host
 from jaxcpc.training.programs import compiled
 
 KEPT_OUTPUTS = 4096
-
-
-def made_up(batch: np.ndarray) -> np.ndarray:
-    """Two examples of noise on the scale of a batch, so that a run stores none of its data."""
-    generator, shape = np.random.default_rng(0), (2, *batch.shape[1:])
-    if batch.dtype.kind != "f":
-        values = generator.integers(int(batch.min()), int(batch.max()) + 1, shape)
-        return values.astype(batch.dtype)
-    rows = np.ma.masked_invalid(batch.reshape(-1, batch.shape[-1] if batch.ndim > 2 else 1))
-    low, high = rows.min(0).filled(0), rows.max(0).filled(0)
-    width = np.where(high > low, high.astype(np.float64) - low, 1)
-    return (low + width * generator.random(shape)).astype(np.float32)
+FIRST_PREDICTIONS = 256
+"""Later ones are left out, since a recurrence may amplify rounding."""
 
 
 def task(model: CPC, inputs: Array) -> tuple[Array, Array, Array]:
@@ -45,7 +35,8 @@ def fingerprint(model: CPC, inputs: np.ndarray, *, training: bool = True) -> dic
     frozen.eval()
     found = {"inputs": inputs}
     for mode, each in {"evaluation": frozen, **({"training": model} if training else {})}.items():
-        outputs = compiled(task, each)(inputs)
+        queries, *others = jax.device_get(compiled(task, each)(inputs))
+        outputs = queries[:, :FIRST_PREDICTIONS], *others
         for name, output in zip(("queries", "keys", "positives"), outputs, strict=True):
             values = np.asarray(output, np.float32).ravel()
             # A prime step visits every channel, and no version of NumPy can change it.

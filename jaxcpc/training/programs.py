@@ -23,18 +23,19 @@ def compiled(function: Callable, module: nnx.Module) -> Callable:
     graph, state = nnx.split(module)
 
     @functools.cache
-    def trace(*inputs: jax.ShapeDtypeStruct) -> tuple[Callable, list, Any]:
+    def trace(structure: Any, *types: jax.ShapeDtypeStruct) -> tuple[Callable, list, Any]:
         def pure(state: Any, *inputs: Any) -> Any:  # JAX has no trace of a new function.
             return function(nnx.merge(graph, state, copy=True), *inputs)
 
-        closed, result = jax.make_jaxpr(pure, return_shape=True)(state, *inputs)
+        closed, result = jax.make_jaxpr(pure, return_shape=True)(state, *structure.unflatten(types))
         program = _program(_Computation(_key(closed.jaxpr, constants=False), closed.jaxpr))
         return program, closed.consts, jax.tree.structure(result)
 
     def run(*inputs: Any) -> Any:
-        types = (jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype) for x in inputs)
-        program, constants, structure = trace(*types)
-        return jax.tree.unflatten(structure, program(constants, *jax.tree.leaves(state), *inputs))
+        arrays, structure = jax.tree.flatten(inputs)
+        types = (jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype) for x in arrays)
+        program, constants, result = trace(structure, *types)
+        return result.unflatten(program(constants, *jax.tree.leaves(state), *arrays))
 
     return run
 

@@ -14,7 +14,7 @@ CHANCE = 0.05
 
 
 class TrainingWarning(UserWarning):
-    """Training ran, but its model is probably of no use."""
+    """Training runs, but its model is probably of no use."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -33,9 +33,10 @@ def make_step(
     model: CPC,
     optimizer: "optax.GradientTransformation",
     *,
-    negatives: str | int = "batch",
+    negatives: str | int | None = None,
     dtype: str = "float32",
     axis_name: Hashable | None = None,
+    chunk_size: int | None = None,
 ) -> tuple[TrainState, Callable[..., tuple[TrainState, CPCMetrics]]]:
     """The first state, and `step(state, batch, lengths=None, groups=None) -> (state, metrics)`.
 
@@ -43,7 +44,7 @@ def make_step(
     state replicated and the batch split. The update does not depend on the number of devices.
     With `dtype="bfloat16"` the network runs in it, while weights and loss stay float32.
     The first state shares the model's arrays, so after donating it, update the model.
-    The other arguments are those of `cpc_loss`.
+    The other arguments are those of `cpc_loss`. `negatives` defaults to the model's recipe.
 
     >>> import optax
     >>> from jaxcpc import SequenceCPC
@@ -54,6 +55,7 @@ def make_step(
     """
     import optax
 
+    negatives = model.recipe().negatives if negatives is None else negatives
     check_negatives(negatives)
     check_dtype(dtype)
     graph, (params, buffers) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
@@ -76,7 +78,7 @@ def make_step(
             key = jax.random.fold_in(as_key(state.key_data), state.step)
             loss, metrics = cpc_loss(
                 key, model, batch, lengths=lengths, groups=groups, negatives=negatives,
-                axis_name=axis_name,
+                axis_name=axis_name, chunk_size=chunk_size,
             )  # fmt: skip
             return loss, (metrics, nnx.state(model, nnx.Not(nnx.Param)))
 

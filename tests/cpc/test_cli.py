@@ -41,9 +41,21 @@ def write_text(path, kind, generator):
     path.with_suffix(".txt").write_text("\n".join(map(" ".join, generator.choice(words, (7, 4)))))
 
 
+def write_sequence(path, kind, generator):
+    time = np.arange(generator.integers(20, 30))
+    wave = np.sin(time * (0.3 + 2 * kind) + generator.random())
+    rows = [f"{t / 50},ok,{'' if t == 7 else x}" for t, x in zip(time, wave, strict=True)]
+    path.with_suffix(".csv").write_text("\n".join(["time,state,x", *rows]))
+
+
 @pytest.mark.parametrize(
     ("kind", "write", "ending"),
-    [("audio", write_audio, "wav"), ("image", write_image, "jpg"), ("text", write_text, "txt")],
+    [
+        ("audio", write_audio, "wav"),
+        ("image", write_image, "jpg"),
+        ("text", write_text, "txt"),
+        ("sequence", write_sequence, "npy"),
+    ],
 )
 def test_train_embed_and_probe(tmp_path, kind, write, ending):
     data, folder, generator = tmp_path / "data", tmp_path / "run", np.random.default_rng(0)
@@ -100,6 +112,8 @@ def test_every_command_takes_an_encoding(tmp_path):
         ("train audio {0} --out {0}/run --preset v2", "no audio preset 'v2'"),
         ("train text {0} --out {0}/run --negatives all", "negatives must be one of"),
         ("train text {0} --out {0}/run --encoding latin99", "not a text encoding"),
+        ("train text {0} --out {0}/run --stride 2", "--stride does not apply to text"),
+        ("export {0} --out {0}/model", "is not a jaxcpc run"),
         ("embed {0} {0} --out {0}/a.npz", "is not a jaxcpc run"),
         ("embed {0} {0} --out {0}/labels.csv", "ending in .npz"),
     ],
@@ -138,4 +152,4 @@ def test_spoken_digits_are_learned_from_five_labels_each(shared, tmp_path):
     scores = [
         jaxcpc.probe(train.features[s], labels[s], test.features, truth).accuracy for s in few
     ]
-    assert np.mean(scores) >= 0.75
+    assert np.mean(scores) >= 0.8

@@ -44,7 +44,7 @@ def test_embedding_follows_a_value_that_the_users_own_part_reads(part):
     ("build", "data", "message"),
     [
         (jaxcpc.ImageCPC, np.full((2, 8, 8), 255.0), "Rescale them"),
-        (jaxcpc.ImageCPC, np.zeros((2, 3, 8, 8)), "channels last"),
+        (jaxcpc.ImageCPC, np.ones((2, 3, 8, 8)), "channels last"),
         (jaxcpc.AudioCPC, np.zeros((2, 800, 2)), "must be mono"),
         (lambda rngs: jaxcpc.TextCPC(9, rngs=rngs), np.full((1, 2, 3), 9), "between 0 and 8"),
         (lambda rngs: jaxcpc.TextCPC(9, rngs=rngs), ["Some text."], "no words yet"),

@@ -121,7 +121,7 @@ def test_a_folder_in_use_or_of_other_files_is_refused(finished, tmp_path):
     with pytest.raises(FileExistsError, match="holds other files"):
         train(checkpoint=tmp_path)
     with RunFolder(finished[0])._locked(), pytest.raises(FileExistsError, match="Another process"):
-        train(checkpoint=finished[0])
+        train(checkpoint=finished[0], steps=70)
 
 
 @pytest.mark.usefixtures("four_devices")
@@ -142,7 +142,8 @@ def test_a_users_own_parts_train_save_and_load(tmp_path):
 
     ragged = [circle[: 10 + n % 9] for n, circle in enumerate(CIRCLES)]
     model = build()
-    train(model, ragged, validation=None, checkpoint=tmp_path, devices=jax.devices()[:2])
+    with pytest.warns(jaxcpc.TrainingWarning, match="A context sees"):
+        train(model, ragged, validation=None, checkpoint=tmp_path, devices=jax.devices()[:2])
     assert model.encoder.layers[2].rngs.count[...] == 60
     assert abs(model.encoder.layers[1].mean[...]).max() > 1
     with pytest.raises(ValueError, match=r"jaxcpc.load\(path, model\)"):
@@ -152,7 +153,10 @@ def test_a_users_own_parts_train_save_and_load(tmp_path):
 
 
 def test_a_loss_stuck_at_log_n_is_reported():
-    with pytest.warns(jaxcpc.TrainingWarning, match=r"stuck at chance.*log N = 4\.970"):
+    with (
+        pytest.warns(jaxcpc.TrainingWarning, match=r"stuck at chance.*log N = 4\.970"),
+        pytest.warns(jaxcpc.DataWarning, match="blank"),
+    ):
         run = train(data=np.zeros((8, 24, 2)), steps=10)
     assert len(run.problems) == 1
 
@@ -217,7 +221,7 @@ def test_the_stored_version_1_run_opens():
         (lambda text: text.replace('"stride": ', '"stride": -'), "run.json is damaged"),
         (lambda text: text.replace('"arguments"', '"other"'), "run.json is damaged"),
         (lambda text: "[1]", "not written by jaxcpc"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2.*Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3.*Upgrade"),
     ],
 )
 def test_a_cut_foreign_or_newer_record_is_refused(copy, change, message):
