@@ -115,6 +115,17 @@ def test_a_whole_recording_is_read_whole_and_from_anywhere(tmp_path, name):
     source.warn_of_damage()  # A warning would fail the test.
 
 
+@pytest.mark.parametrize("name", ["a.m4a", "stereo.mp3"])
+def test_the_index_of_a_long_file_finds_the_same_samples(tmp_path, monkeypatch, name):
+    content = FILES[name]() if name in FILES else saved(np.c_[SWEEP, SWEEP / 2], "MP3")
+    short = read(tmp_path, name, content)
+    monkeypatch.setattr("jaxcpc.data.packets._LONG_MP4", 1)
+    monkeypatch.setattr("jaxcpc.data.recordings._LONG_MP3", 1)
+    long = read(tmp_path, name, content)
+    for start in (0, 3333, 77_777, 155_000):
+        np.testing.assert_allclose(long.read(0, start, 4000), short.read(0, start, 4000), atol=0.01)
+
+
 @pytest.mark.parametrize("stated", [0, 2 * RATE])
 def test_a_wav_whose_recorder_never_updated_the_header_is_read_whole(tmp_path, stated):
     content = patched(patched(saved(SWEEP, "WAV"), 4, "<I", stated + 36), 40, "<I", stated)
