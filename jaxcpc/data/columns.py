@@ -16,6 +16,7 @@ GAPS = (
     "Time jumps by over ten of its usual steps, and rows are taken as evenly spaced. "
     "Split the recording there, or add rows of missing values."
 )
+STRAY = "A row without a time is used as a reading. If it is a total or a remark, remove it."
 _UNIT = r"([ _]?[(\[]?(s|ms|us|µs|ns|secs?|seconds|utc)[)\]]?)?"
 _TIME = re.compile(rf"(time|time[ _]?stamp|date|date[ _]?time){_UNIT}", re.IGNORECASE)
 _MAYBE_TIME = re.compile(
@@ -76,6 +77,8 @@ def lay_out(columns: list[Column], titled: bool, note: Callable[[str, str], None
             title = f"{title}({place + 1})"
         if role == "time" and column.values is not None and "time" not in roles.values():
             _check_time(title, column.values, note)
+            if column.fault and np.isfinite(column.values).any():
+                note(STRAY, column.fault.partition(";")[0])
         roles[title] = role
         if column.fault:
             faults[title] = column.fault

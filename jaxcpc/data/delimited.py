@@ -58,7 +58,8 @@ class ColumnParser:
         """`decimal_commas` tells that some comma of the table cannot be a thousands mark."""
         counts, first, values = self._counts, self._first, np.concatenate(self._blocks)
         if 2 * counts["date"] > counts.total():
-            return Column(self.title, values, dated=True)
+            stray = first.get("word", "")
+            return Column(self.title, values, True, stray and f"{stray} is no date")
         if 2 * (counts["number"] + counts["decorated"]) < counts.total():
             return Column(self.title, None)
         strays = [first[kind] for kind in ("decorated", "word", "date") if kind in first]
@@ -104,12 +105,9 @@ def read_columns(lines: Iterator[str]) -> tuple[list[Column], bool]:
     sample = list(split_cells(map(clean, head), separator))
     start, width, titles = _top(sample)
     parsers = [ColumnParser(title, "line") for title in titles or map(str, range(1, width + 1))]
-    rows = split_cells(map(clean, itertools.chain(head, lines)), separator)
-    rows = (
-        row
-        for row in itertools.islice(rows, start, None)
-        if not row[1][0].startswith("#") or is_missing(row[1][0])
-    )
+    every = split_cells(map(clean, itertools.chain(head, lines)), separator)
+    below = itertools.islice(every, start, None)
+    rows = (row for row in below if len(row[1]) == width or not row[1][0].startswith("#"))
     while block := list(itertools.islice(rows, max(BLOCK_CELLS // width, 1))):
         for line, cells in block:
             if len(cells) != width:
@@ -165,10 +163,9 @@ def _top(sample: list[tuple[int, list[str]]]) -> tuple[int, int, list[str] | Non
         numbered = list(filter(None, cells)) == list(map(str, range(sum(map(bool, cells)))))
         if numbered and width > 1 and cells is rows[0]:  # As pandas titles unnamed columns.
             return width == 2 and not any("." in "".join(row) for row in table)
-        words = (
-            cell[:1].isalpha() and not is_missing(cell) for cell in itertools.compress(cells, plain)
-        )
-        return not any(words)
+        # Titles may be numbers after a first word, as in "time,400,410", but only in the top row.
+        topmost = cells is next((row for row in rows if len(row) == width and all(row[1:])), None)
+        return not (topmost and plain[0] and cells[0][:1].isalpha() and not _is_value(cells[0]))
 
     start = next((index for index, cells in enumerate(rows) if holds_readings(cells)), 0)
     while start and len(rows[start - 1]) == width and not _is_title(rows[start - 1], plain):
@@ -184,6 +181,10 @@ def _top(sample: list[tuple[int, list[str]]]) -> tuple[int, int, list[str] | Non
     elif len(titles) < width:  # R leaves its row names untitled, and some rows end in a separator.
         titles = ["", *titles] if any(cells[-1] for cells in table) else [*titles, ""]
     return start, width, titles
+
+
+def _is_value(cell: str) -> bool:
+    return is_missing(cell) or bool(_NUMBER.fullmatch(cell))
 
 
 def _is_title(cells: list[str], plain: np.ndarray) -> bool:

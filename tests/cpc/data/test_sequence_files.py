@@ -47,8 +47,9 @@ def read(folder, text, reading=None, **options):
         "sep=,\nBench,\n" + CLEAN + ",\n,\n",
         "# " + CLEAN + "# end\n",
         CLEAN.replace("\n", ",\n"),
+        FRAME.set_axis(["#ff00aa"] * 12).to_csv(index_label="colour"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_table_as_people_save_it_gives_its_signals(tmp_path, text):
     columns, values = read(tmp_path, text)
@@ -78,6 +79,8 @@ def test_columns_can_be_named_or_ignored_and_an_encoding_given(tmp_path):
     ("text", "options", "message"),
     [
         ("x,y\n1,2\n3,oops\n5,6\n7,8\n", {}, "'oops' in line 3, column 'y'"),
+        ("x,y\nabout 1,2\n3,4\n5,6\n7,8\n", {}, "'about 1' in line 2"),
+        ("inf,2\n3,4\n5,6\n", {}, "'1' holds infinity"),
         ("x,y\n1,2\n3,4,5\n5,6\n", {}, "line 3 has 3 cells"),
         ("x;y\n1,200;2\n950;4\n", {}, "'1,200' in line 2.*thousands"),
         ("x,y\n1.5,2 kg\n3,4 kg\n", {}, "'2 kg' in line 2"),
@@ -98,6 +101,15 @@ def test_a_doubtful_table_is_refused_by_line_or_column(tmp_path, text, options, 
 def test_broken_time_is_reported(tmp_path, last, message):
     with pytest.warns(jaxcpc.DataWarning, match=f"(?s){message}.*a.csv: 'time' after 11 rows"):
         read(tmp_path, FRAME.assign(time=[*range(11), last]).to_csv(index=False))
+
+
+def test_a_row_of_totals_is_reported(tmp_path):
+    with pytest.warns(jaxcpc.DataWarning, match="'Total' in line 14"):
+        read(tmp_path, FULL.to_csv(index=False) + "Total,1,,2,\n")
+
+
+def test_titles_may_be_numbers(tmp_path):
+    assert read(tmp_path, "time,400,410\n0,1.5,2\n1,3,4\n")[0] == ("400", "410")
 
 
 def test_files_and_frames_are_matched_by_title_and_strays_are_named(tmp_path):

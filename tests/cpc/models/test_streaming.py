@@ -25,8 +25,18 @@ def base(context=None):
     ("build", "shape", "cuts"),
     [
         (base, (2, 99, 2), [1, 6, 51]),
-        (lambda: base(mingru.MinGRU(4, 8, rngs=nnx.Rngs(0))), (2, 99, 2), [51]),
-        (lambda: jaxcpc.AudioCPC(sample_rate=4000, rngs=nnx.Rngs(0)), (1, 700), [410]),
+        pytest.param(
+            lambda: base(mingru.MinGRU(4, 8, rngs=nnx.Rngs(0))),
+            (2, 99, 2),
+            [51],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: jaxcpc.AudioCPC(sample_rate=4000, rngs=nnx.Rngs(0)),
+            (1, 700),
+            [410],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_pieces_give_the_contexts_of_the_whole(build, shape, cuts):
@@ -83,6 +93,7 @@ def test_haar_differences_leave_missing_values_out():
     assert np.asarray(filled)[0, 42, 0] == pytest.approx(values[0, 39, 0])
 
 
+@pytest.mark.slow
 def test_missing_readings_are_never_predicted_and_leave_the_gradient_finite():
     batch = normal(2, 24, 2)
     batch[0, 10:14], batch[1, :, 1] = np.nan, np.nan

@@ -114,6 +114,7 @@ def test_a_generator_of_text_loses_no_document():
     assert "only" in model.words
 
 
+@pytest.mark.slow
 def test_a_generator_that_ran_out_is_reported_and_a_fresh_one_resumes_exactly(tmp_path):
     with pytest.warns(jaxcpc.TrainingWarning, match="ran out after 13 of 20"):
         train(itertools.islice(batches(), 13), checkpoint=tmp_path)
@@ -140,6 +141,7 @@ def test_augment_gets_a_new_key_at_every_step_and_is_checked():
         run(lambda key, batch: batch[:, :5], 0)
 
 
+@pytest.mark.slow
 def test_the_hooks_of_a_project(tmp_path):
     pytest.importorskip("tensorboardX")
     from tensorboardX.proto.event_pb2 import Event
@@ -192,6 +194,7 @@ def test_chunks_give_the_whole_batchs_gradient():
     assert abs(moved).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_chunks_advance_dropout_and_refuse_batch_norm():
     state, _ = update(fresh(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), chunk_size=3)
     assert state.buffers.encoder.layers[1].rngs.count[...] == 3
