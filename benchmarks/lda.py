@@ -20,8 +20,8 @@ from scipy import sparse
 
 from benchmarks import models_common as common
 from benchmarks.suite.tables import table
+from jaxbayes.core import storage
 from jaxbayes.models import lda
-from jaxbayes.results import storage
 
 ALPHA, ETA, PEER_SWEEPS = 0.1, 0.01, 500
 LADDER = [30, 40, 50, 60, 80, 100, 130, 160, 200, 250, 300, 400, 500]

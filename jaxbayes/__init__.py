@@ -1,5 +1,7 @@
 """Bayesian estimation in JAX: a pure log-density goes in, estimates and draws come out."""
 
+from jaxbayes.adaptation.contract import Adaptation, Window
+from jaxbayes.adaptation.fisher import FisherAdaptation
 from jaxbayes.estimation import (
     Estimate,
     bayes_factor,
@@ -47,8 +49,9 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.plots import plot_predictive
 from jaxbayes.results.problems import SamplingWarning
 from jaxbayes.run.from_numpyro import from_numpyro
-from jaxbayes.run.placement import shard
+from jaxbayes.run.pure import diagnose, run_chains, warm_up
 from jaxbayes.run.sampling import extend, sample
+from jaxbayes.run.sharding import shard
 from jaxbayes.target import Model, with_supports
 from jaxbayes.target.supports import (
     correlation_cholesky,
@@ -63,11 +66,14 @@ from jaxbayes.target.supports import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adaptation",
     "Estimate",
+    "FisherAdaptation",
     "Fit",
     "Kernel",
     "Model",
     "SamplingWarning",
+    "Window",
     "bayes_factor",
     "categorical",
     "check_kernel",
@@ -75,6 +81,7 @@ __all__ = [
     "compare",
     "correlation_cholesky",
     "cycle",
+    "diagnose",
     "discrete",
     "elliptical_slice",
     "evidence",
@@ -106,6 +113,7 @@ __all__ = [
     "rejection",
     "repeat",
     "resample",
+    "run_chains",
     "sample",
     "shard",
     "simplex",
@@ -115,5 +123,6 @@ __all__ = [
     "to_blackjax",
     "unit_interval",
     "variational",
+    "warm_up",
     "with_supports",
 ]

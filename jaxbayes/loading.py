@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from jaxbayes.results import storage
+from jaxbayes.core import storage
 
 _READERS = {
     "fit": "jaxbayes.results.fit",

@@ -3,15 +3,19 @@
 import ast
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those before it.
 ORDER = {
-    "jaxbayes": "target kernels adaptation results run montecarlo estimation models nn loading",
-    "jaxcpc": "loss information models data training evaluation cli __main__",
+    "jaxbayes": "core target adaptation kernels results run montecarlo "
+    "estimation models nn loading",
+    "jaxcpc": "versions loss information models data training evaluation cli __main__",
 }
 
 
@@ -64,3 +68,19 @@ print(jax.device_count("cpu"))
 
 def test_the_command_line_does_not_wait_for_jax():
     assert python("import sys, jaxcpc.cli; print('jax' in sys.modules)").stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("use", ["import jaxbayes.nn", "from jaxcpc import AudioCPC"])
+def test_a_flax_that_clashes_with_jax_is_named_with_a_pair_that_works(use):
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        python(f"import sys; sys.modules['flax.nnx'] = None; {use}")
+    message = failed.value.stderr.splitlines()[-1]
+    assert f"Flax {version('flax')} does not work with JAX {version('jax')}" in message
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    allowed = [
+        need for need in map(Requirement, needs) if not need.marker or need.marker.evaluate()
+    ]
+    pair = dict(pin.split("==") for pin in message.split()[-2:])
+    assert [pair[need.name] in need.specifier for need in allowed if need.name in pair] == [
+        True
+    ] * 2

@@ -1,1 +1,1 @@
-"""Warm-up: the metric, the step size and the schedule. All of it is NumPy on the host."""
+"""Tuning: its contract, its schedule, and the strategies. They run in NumPy and in JAX alike."""

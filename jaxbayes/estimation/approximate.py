@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import weights
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.estimation.elbo import negative_elbo, spread
 from jaxbayes.estimation.gaussian import Gaussian, approximate_fit
 from jaxbayes.estimation.problem import FlatDensity, flatten_problem
 from jaxbayes.estimation.search import LARGEST_HESSIAN, Search, default_tolerance, find_mode
-from jaxbayes.montecarlo import batches, weights
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator
-from jaxbayes.target.trees import Array, PyTree
 
 _LARGEST_DENSE = 5000
 _STAGE = 250  # steps between two changes of coordinates
@@ -82,59 +84,50 @@ def laplace(
     return fit
 
 
-def _apply(root: Array, rows: Array) -> Array:
-    return rows * root[None] if root.ndim == 1 else rows @ root.T
-
-
 def _stage(
     density: FlatDensity, gaussian: Gaussian, basis: Array, noise: Array, data: PyTree
 ) -> tuple[Gaussian, Array]:
     """Adam on the ELBO, in coordinates where `gaussian` is standard and the mean moves in `basis`.
 
-    The gradient leaves out the score term, so that its noise vanishes as the fit becomes exact
-    (Roeder, Wu and Duvenaud, 2017). Also returns the share of draws with no finite gradient.
+    Also returns the share of draws with no finite gradient.
     """
     import optax
 
     size, dense = len(gaussian.mean), gaussian.root.ndim == 2
 
-    def factor(spread: Array) -> Array:
+    def factor(log_root: Array) -> Array:
         if not dense:
-            return jnp.exp(spread)
-        return jnp.tril(spread, -1) / math.sqrt(size) + jnp.diag(jnp.exp(jnp.diag(spread)))
+            return jnp.exp(log_root)
+        return jnp.tril(log_root, -1) / math.sqrt(size) + jnp.diag(jnp.exp(jnp.diag(log_root)))
 
-    def centre(shift: Array) -> Array:
-        return gaussian.mean + _apply(basis, shift[None])[0]
+    def standard_mean(shift: Array) -> Array:
+        return shift if dense else spread(basis, shift[None])[0] / gaussian.root
 
-    def place(values: tuple[Array, Array], noise: Array) -> tuple[Array, Array]:
-        offsets = _apply(factor(values[1]), noise)
-        return centre(values[0])[None] + _apply(gaussian.root, offsets), offsets
+    def loss(values: tuple[Array, Array], noise: Array) -> tuple[Array, Array]:
+        mean, root = standard_mean(values[0]), factor(values[1])
+        points = gaussian.mean[None] + spread(gaussian.root, mean[None] + spread(root, noise))
+        slopes = jax.vmap(jax.grad(density), (0, None))(jax.lax.stop_gradient(points), data)
+        finite = jnp.isfinite(slopes).all(1)
+        slopes = spread(gaussian.root.T, jnp.where(finite[:, None], slopes, 0))
+        # Only the gradient counts, so the density's tangent planes serve, and can be left out.
+        terms = negative_elbo(lambda draws: (draws * slopes).sum(1), mean, root, noise)
+        return jnp.mean(terms * finite), ~finite
 
     optimizer = optax.chain(
         optax.clip(10.0), optax.adam(optax.cosine_decay_schedule(0.05, _STAGE), b2=0.99)
     )
 
     def step(state: tuple[Any, Any], noise: Array) -> tuple[tuple[Any, Any], Array]:
-        values, memory = state
-        noise = jnp.concatenate([noise, -noise])
-        (points, _), pull = jax.vjp(lambda values: place(values, noise), values)
-        slopes = jax.vmap(jax.grad(density), (0, None))(points, data)
-        finite = jnp.isfinite(slopes).all(1, keepdims=True)
-        if dense:
-            score = jax.scipy.linalg.solve_triangular(factor(values[1]).T, noise.T).T
-        else:
-            score = noise / factor(values[1])[None]
-        (gradient,) = pull(
-            (jnp.where(finite, -slopes, 0) / len(noise), -score * finite / len(noise))
-        )
-        update, memory = optimizer.update(gradient, memory)
-        return (optax.apply_updates(values, update), memory), ~finite
+        values, optimizer_state = state
+        gradient, lost = jax.grad(loss, has_aux=True)(values, jnp.concatenate([noise, -noise]))
+        update, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return (optax.apply_updates(values, update), optimizer_state), lost
 
     values = jnp.zeros_like(gaussian.mean), jnp.zeros_like(gaussian.root)
     with jax.default_matmul_precision("highest"):
-        ((shift, spread), _), lost = jax.lax.scan(step, (values, optimizer.init(values)), noise)
-        root = gaussian.root @ factor(spread) if dense else gaussian.root * factor(spread)
-        return Gaussian(centre(shift), root), lost.mean()  # type: ignore[arg-type]
+        ((shift, log_root), _), lost = jax.lax.scan(step, (values, optimizer.init(values)), noise)
+        root = gaussian.root @ factor(log_root) if dense else gaussian.root * factor(log_root)
+        return Gaussian(gaussian.mean + spread(basis, shift[None])[0], root), lost.mean()
 
 
 def _first_guess(
@@ -186,13 +179,12 @@ def variational(
         _require_dense_size(start.size)
     data = jax.device_put(data)
     gaussian, laplace_root = _first_guess(density, start, data, dense)
+    run_stage = Program(_stage, density)
     for _ in range(stages):
         noise = generator.standard_normal((_STAGE, _DRAWS_A_STEP // 2, start.size), start.dtype)
         basis = gaussian.root if dense or laplace_root is None else laplace_root
         before = gaussian
-        gaussian, lost = jax.device_get(
-            batches.compiled(_stage, density)(before, basis, noise, data)
-        )
+        gaussian, lost = jax.device_get(run_stage(before, basis, noise, data))
         change = abs(gaussian.mean - before.mean) / gaussian.sd + abs(gaussian.sd / before.sd - 1)
         # Among many coordinates the largest change is noise; a drift would show in the rest.
         if settled := np.quantile(change, 0.99) < 0.15:

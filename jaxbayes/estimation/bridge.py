@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxbayes.core.weights import effective_size, log_sum_exp, normalise
 from jaxbayes.estimation.gaussian import match_gaussian
-from jaxbayes.montecarlo.weights import effective_size, log_sum_exp, normalise
 from jaxbayes.results.diagnostics import ess_mean
 
 _ENOUGH = 0.005  # nats of standard error, below which no more Gaussian draws are taken

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbayes.core.weights import normalise
 from jaxbayes.estimation.cross_validation import Loo
 from jaxbayes.estimation.marginal import Evidence
-from jaxbayes.montecarlo.weights import normalise
 from jaxbayes.results.summary import Summary
 
 

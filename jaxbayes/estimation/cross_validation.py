@@ -8,17 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core import batches, weights
+from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.minibatch import same_values, take_rows
 from jaxbayes.estimation.predictive import pointwise
 from jaxbayes.estimation.problem import require_model
-from jaxbayes.montecarlo import batches, weights
 from jaxbayes.results import diagnostics
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, columns, warn
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array, PyTree
 
 _HELD = 2**25  # log-likelihood values in memory at once
 _CACHED = 2**18  # and in the processor's cache
@@ -63,11 +64,11 @@ def _terms(
 
 def _blocks(model: Model, fit: Fit, draws: PyTree, data: PyTree) -> Iterator[np.ndarray]:
     """Log-likelihoods of shape (draws, observations), for one block of observations at a time."""
-    likelihood = batches.compiled(pointwise, model.log_likelihood)
-    program = batches.compiled(_terms, model.log_prior, likelihood)
+    likelihood = Program(pointwise, model.log_likelihood)
+    program = Program(_terms, model.log_prior, likelihood)
     count, shape = (
-        batches.count_of(draws),
-        likelihood.eval_shape(batches.take(draws, 0), data).shape,
+        count_of(draws),
+        likelihood.eval_shape(take(draws, 0), data).shape,
     )
     if count * math.prod(shape) <= _HELD or not shape:
         values, densities = batches.map_draws(program, draws, data, None)
@@ -75,7 +76,7 @@ def _blocks(model: Model, fit: Fit, draws: PyTree, data: PyTree) -> Iterator[np.
         yield values
         return
     few = np.linspace(0, count - 1, 16).astype(int)
-    expected, densities = batches.map_draws(program, batches.take(draws, few), data, None)
+    expected, densities = batches.map_draws(program, take(draws, few), data, None)
     sources.check_same_posterior(fit, few, densities)
     width, on_host = math.prod(shape[1:]), jax.device_get(data)
     size = batches.even_size(shape[0], max(1, _HELD // (count * width)))
@@ -129,7 +130,7 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
     if not isinstance(fit, Fit):
         raise TypeError(f"loo needs a Fit, as sample returns, but it got {type(fit).__name__}.")
     data, (draws, log_weights, _) = jax.device_put(prepare_data(data)), sources.draws_of(fit)
-    first, count = batches.take(draws, 0), batches.count_of(draws)
+    first, count = take(draws, 0), count_of(draws)
     if count < 100:
         raise ValueError(f"loo needs at least 100 draws, but the fit has {count}.")
     sources.check_belongs(model, first, data)
@@ -162,7 +163,7 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         )
         problems.append(Problem("pareto_k", message))
     warn(problems)
-    shape = batches.compiled(pointwise, model.log_likelihood).eval_shape(first, data).shape
+    shape = Program(pointwise, model.log_likelihood).eval_shape(first, data).shape
     return Loo(
         elpd=float(held_out.sum()),
         standard_error=float(np.sqrt(held_out.size) * held_out.std()),

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes.core.trees import Array
 from jaxbayes.estimation.objective import Objective
-from jaxbayes.target.trees import Array
 
 
 class Curvature(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 
+from jaxbayes.core.trees import Array, PyTree, element_names
 from jaxbayes.estimation.verdict import Verdict
 from jaxbayes.results.problems import Problem
 from jaxbayes.results.summary import Summary
 from jaxbayes.target import Layout
-from jaxbayes.target.trees import Array, PyTree, element_names
 
 _MESSAGES = {
     Verdict.NOT_FINITE: "The density or its gradient is not finite at init. Start elsewhere.",

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core import batches, weights
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import PyTree
 from jaxbayes.estimation.problem import FlatDensity
-from jaxbayes.montecarlo import batches, weights
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem
-from jaxbayes.target.inputs import float_dtype
-from jaxbayes.target.trees import PyTree
 
 
 class Gaussian(NamedTuple):
@@ -73,7 +74,7 @@ def evaluate(
     density: FlatDensity, points: np.ndarray, data: PyTree, size: int | None = None
 ) -> np.ndarray:
     """The flat density at each row, in float64. NaN counts as zero density, as in `sample`."""
-    program = batches.compiled(FlatDensity.__call__, density)
+    program = Program(FlatDensity.__call__, density)
     values = batches.map_draws(program, points.astype(float_dtype()), data, size=size)
     return np.where(values < np.inf, values, -np.inf).astype(np.float64)
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core.trees import Array, namespace
 from jaxbayes.estimation.objective import Objective
-from jaxbayes.target.trees import Array, namespace
 
 _TRIALS = 25
 _PATIENCE = 15
@@ -102,7 +102,7 @@ class _Descent(NamedTuple):
     point: Point
     whitened: Array
     direction: Array
-    memory: Any
+    optimizer_state: Any
     record_value: Array
     record_distance: Array
     idle: Array
@@ -119,7 +119,7 @@ def descend(
     or after `max_steps`. Returns the last point and the number of steps. The value is inf if
     the objective or its gradient is not finite at the start.
     """
-    xp, (remember, update) = objective.xp, _lbfgs()
+    xp, (init, update) = objective.xp, _lbfgs()
 
     def step(state: _Descent) -> _Descent:
         direction = state.direction if basis is None else basis @ state.direction
@@ -127,7 +127,7 @@ def descend(
         point = search.best
         whitened = state.whitened + search.low * state.direction
         gradient = point.gradient if basis is None else point.gradient @ basis
-        ascent, memory = update(gradient, state.memory, whitened)
+        ascent, optimizer_state = update(gradient, state.optimizer_state, whitened)
         ascent = objective.fetch(ascent)
         distance = xp.sqrt(gradient @ ascent)
         progress = (point.value < state.record_value - rounding(point.value)) | (
@@ -138,7 +138,7 @@ def descend(
             point=point,
             whitened=whitened,
             direction=-ascent,
-            memory=memory,
+            optimizer_state=optimizer_state,
             record_value=xp.where(progress, point.value, state.record_value),
             record_distance=xp.where(progress, distance, state.record_distance),
             idle=idle,
@@ -152,7 +152,7 @@ def descend(
         point=Point(start, infinity, zeros),
         whitened=zeros,
         direction=zeros,
-        memory=jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), remember.eval_shape(start)),
+        optimizer_state=jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), init.eval_shape(start)),
         record_value=infinity,
         record_distance=infinity,
         idle=np.int32(0),

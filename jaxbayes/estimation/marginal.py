@@ -9,21 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import weights
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.approximate import fit_at_mode
 from jaxbayes.estimation.bridge import bridge
 from jaxbayes.estimation.gaussian import evaluate, match_gaussian
 from jaxbayes.estimation.problem import FlatDensity, continuous_layout
 from jaxbayes.kernels import hmc
-from jaxbayes.montecarlo import batches, tempering, weights
+from jaxbayes.montecarlo import tempering
 from jaxbayes.results.fit import Fit
-from jaxbayes.results.problems import Problem, warn
+from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Layout, Model, prepare_data
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.inputs import float_dtype
-from jaxbayes.target.keys import host_generator
 from jaxbayes.target.supports import real
-from jaxbayes.target.trees import Array, PyTree
 
 _CHAINS, _PARTICLES = 8, 4000
 _DEGREES = 5  # of the Student's t that SMC starts from
@@ -101,7 +102,7 @@ def _reported(fit: Fit) -> Evidence:
 def _by_importance(log_ratios: np.ndarray) -> Evidence:
     """Draws from an approximation are no end of a bridge, but their density is known."""
     smoothed, shape = weights.smooth(log_ratios)
-    problems = weights.weight_problems(log_ratios, shape, "Use a fit by sample.")
+    problems = weight_problems(log_ratios, shape, "Use a fit by sample.")
     return Evidence(*weights.log_mean(smoothed), "importance", problems)
 
 
@@ -144,7 +145,7 @@ def evidence(
         raise ValueError("Repeated draws would bias the evidence. Pass the fit before resample.")
     generator, data = host_generator(key), jax.device_put(prepare_data(data))
     draws, log_weights, shape = sources.draws_of(fit)
-    first = batches.take(draws, 0)
+    first = take(draws, 0)
     sources.check_belongs(model, first, data)
     supports = fit.supports
     if isinstance(model, Model) and model.supports is not None:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.estimation.problem import FlatDensity
-from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.target import Model
-from jaxbayes.target.trees import Array, PyTree
 
 
 def take_rows(data: PyTree, rows: int, index: Array) -> PyTree:
@@ -58,10 +58,12 @@ class Minibatches:
             return -self._prior(vector) / self.rows - self._terms(vector, data, index).mean()
 
         def step(number: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            vector, memory = state
+            vector, optimizer_state = state
             index = jax.random.randint(jax.random.fold_in(key, number), (self.size,), 0, self.rows)
-            update, memory = optimizer.update(jax.grad(loss)(vector, index), memory, vector)
-            return vector + update, memory
+            update, optimizer_state = optimizer.update(
+                jax.grad(loss)(vector, index), optimizer_state, vector
+            )
+            return vector + update, optimizer_state
 
         return lax.fori_loop(0, steps, step, (start, optimizer.init(start)))[0]
 
@@ -90,7 +92,7 @@ def split_into_minibatches(
     # Zeros at the start could hide a dependence between rows.
     shifted = start + np.linspace(0.01, 0.02, len(start), dtype=start.dtype)
     try:
-        whole, some = compiled(_both_ways, batches)(shifted, data)
+        whole, some = Program(_both_ways, batches)(shifted, data)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{advice} On a batch of rows it failed: {error}") from error
     if not isinstance(whole, jax.core.Tracer) and not same_values(whole, some):

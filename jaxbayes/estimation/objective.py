@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.montecarlo.batches import batch_size, compiled, even_size, padded_ranges
+from jaxbayes.core.batches import batch_size, even_size, map_batches
+from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.target import Layout
-from jaxbayes.target.trees import Array, PyTree
 
 Density = Callable[[Array, PyTree], Array]
 State = TypeVar("State")
@@ -55,8 +56,9 @@ class Objective:
     xp: Any = jnp
 
     def __init__(self, density: Density, layout: Layout, start: Array, data: PyTree) -> None:
-        self._loss, self._layout = compiled(_loss, density), layout
-        self._gradient, self.data = compiled(_value_and_gradient, self._loss), data
+        self._loss, self._slope = Program(_loss, density), Program(_jacobian_slope, layout)
+        self._products, self._solve = Program(_products, self._loss), Program(_solve, self._loss)
+        self._gradient, self.data = Program(_value_and_gradient, self._loss), data
         self._batch = batch_size(self._loss, start, data)
 
     def fetch(self, arrays: PyTree) -> PyTree:
@@ -95,11 +97,11 @@ class Objective:
 
     def hessian_solve(self, position: Array, vector: Array) -> Array:
         """The inverse Hessian times `vector`, roughly, by conjugate gradients."""
-        return self.fetch(compiled(_solve, self._loss)(position, vector, self.data))
+        return self.fetch(self._solve(position, vector, self.data))
 
     def jacobian_slope(self, position: Array) -> Array:
         """The gradient of the supports' log Jacobian, which points away from their edges."""
-        return self.fetch(compiled(_jacobian_slope, self._layout)(position))
+        return self.fetch(self._slope(position))
 
 
 class HostObjective(Objective):
@@ -121,10 +123,8 @@ class HostObjective(Objective):
         return jax.tree.map(lambda *parts: np.stack(parts), *map(function, rows))
 
     def hessian_products(self, position: Array, tangents: Array) -> Array:
-        program, count = compiled(_products, self._loss), len(tangents)
-        ranges = padded_ranges(0, count, even_size(count, self._batch))
-        parts = [np.asarray(program(position, tangents[i], self.data))[:real] for i, real in ranges]
-        return np.concatenate(parts)
+        size = even_size(len(tangents), self._batch)
+        return map_batches(lambda rows: self._products(position, rows, self.data), tangents, size)
 
     def is_traced(self, start: Array, key: Array) -> bool:
         """Whether a transformation is tracing the call, so that the host cannot run it."""

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbayes.core.trees import Array, namespace
 from jaxbayes.estimation.curvature import Curvature, measure_curvature
 from jaxbayes.estimation.lbfgs import Point, choose, descend, relative_length, rounding
 from jaxbayes.estimation.objective import Objective
-from jaxbayes.target.trees import Array, namespace
 
 _ESCAPES = 3
 

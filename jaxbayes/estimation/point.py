@@ -4,6 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxbayes.core.keys import typed_key
+from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.minibatch import split_into_minibatches
 from jaxbayes.estimation.problem import flatten_problem, no_prior, require_model
@@ -12,8 +14,6 @@ from jaxbayes.results.problems import warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import typed_key
-from jaxbayes.target.trees import Array, PyTree
 
 
 def map_estimate(

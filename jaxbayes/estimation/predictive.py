@@ -8,23 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import batches, weights
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.problem import no_prior, require_model
-from jaxbayes.montecarlo import batches, weights
 from jaxbayes.montecarlo.averages import bind
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import warn
 from jaxbayes.run.memory import memory_limit
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import host_generator, typed_key
-from jaxbayes.target.trees import Array, PyTree
+from jaxbayes.target.inputs import whole_number
 
 
 def pointwise(log_likelihood: LogDensity, params: PyTree, data: PyTree) -> Array:
-    """The log-likelihood of each observation, in the form that `batches.compiled` takes."""
+    """The log-likelihood of each observation, in the form that `Program` takes."""
     return jnp.asarray(log_likelihood(params, data), float_dtype())
 
 
@@ -57,7 +59,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
     data = jax.device_put(prepare_data(new_data))
     if isinstance(fit_or_estimate, Estimate) and fit_or_estimate.method == "mle":
         model = Model(no_prior, model.log_likelihood, model.supports)
-    program = batches.compiled(pointwise, model.log_likelihood)
+    program = Program(pointwise, model.log_likelihood)
     if isinstance(fit_or_estimate, Estimate) and sources.is_point(fit_or_estimate):
         params = fit_or_estimate.params
         sources.check_belongs(model, params, data)
@@ -68,7 +70,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
         return _defined(np.array(result))
 
     draws = sources.draws_of(fit_or_estimate)
-    first, count = batches.take(draws.values, 0), batches.count_of(draws.values)
+    first, count = take(draws.values, 0), count_of(draws.values)
     sources.check_belongs(model, first, data)
     sources.check_supports(model, draws.values)
     warn(sources.unread_parameters(model, first, data))
@@ -77,13 +79,11 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
     like = program.eval_shape(first, data)
     state = np.full(like.shape, np.finfo(like.dtype).min), np.zeros(like.shape, like.dtype)
     size = batches.even_size(count, batches.batch_size(program, first, data))
-    for index, real in batches.padded_ranges(0, count, size):
-        batch, shares = batches.take((draws.values, log_weights), index)
+    accumulate = Program(_accumulate, program)
+    for (batch, shares), real in batches.padded((draws.values, log_weights), size):
         shares[real:] = -np.inf
         # Waiting keeps batches from queueing up, each with its own memory.
-        state = jax.block_until_ready(
-            batches.compiled(_accumulate, program)(state, batch, shares, data)
-        )
+        state = jax.block_until_ready(accumulate(state, batch, shares, data))
     peak, total = jax.device_get(state)
     with np.errstate(divide="ignore"):
         return _defined(peak + np.log(total))
@@ -99,7 +99,7 @@ def _defined(values: np.ndarray) -> np.ndarray:
 
 
 def _over_draws(program: Any, items: PyTree, shape: tuple[int, ...], *args: Any) -> PyTree:
-    result = program.eval_shape(batches.take(items, 0), *args)
+    result = program.eval_shape(take(items, 0), *args)
     needed = math.prod(shape) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(result))
     if needed > memory_limit() / 2:
         raise MemoryError(
@@ -121,8 +121,8 @@ def _equally_weighted(
     elif log_weights is None:
         return values, shape
     if log_weights is None:
-        log_weights = np.zeros(batches.count_of(values))
-    return batches.take(values, weights.systematic(generator, log_weights, math.prod(shape))), shape
+        log_weights = np.zeros(count_of(values))
+    return take(values, weights.systematic(generator, log_weights, math.prod(shape))), shape
 
 
 def predict(
@@ -184,4 +184,4 @@ def simulate(
     else:
         values, shape = _equally_weighted(source, draws, host_generator(key))
     items = np.arange(math.prod(shape), dtype=np.uint32), values
-    return _over_draws(batches.compiled(_simulate, program, draw_prior), items, shape, key, arrays)
+    return _over_draws(Program(_simulate, program, draw_prior), items, shape, key, arrays)

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.trees import Array, PyTree, named_leaves
 from jaxbayes.target import Layout, Model, Target, prepare_data, prepare_position
 from jaxbayes.target.checks import check_gradient, check_model, check_value, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.supports import discrete, resolve
-from jaxbayes.target.trees import Array, PyTree, named_leaves
 
 
 def no_prior(params: PyTree) -> float:
@@ -39,7 +39,7 @@ def continuous_layout(position: PyTree, supports: PyTree, caller: str) -> Layout
 
 @dataclass(frozen=True)
 class FlatDensity:
-    """A log-density in unconstrained coordinates. It hashes, so it can key a compiled program."""
+    """A log-density in unconstrained coordinates."""
 
     logdensity: LogDensity
     layout: Layout

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import Array, PyTree, namespace
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.minibatch import Minibatches
 from jaxbayes.estimation.objective import HostObjective, Objective
 from jaxbayes.estimation.optimum import Optimum, minimise, minimise_without_hessian
 from jaxbayes.estimation.problem import FlatDensity
 from jaxbayes.estimation.verdict import Verdict, is_certified, is_collapsing, judge
-from jaxbayes.montecarlo.batches import compiled
 from jaxbayes.target import Layout
-from jaxbayes.target.trees import Array, PyTree, namespace
 
 LARGEST_HESSIAN = 1000
 
@@ -44,11 +44,10 @@ def default_tolerance(dtype: np.dtype) -> float:
 def _optimise(search: Search, objective: Objective, start: Array, key: Array) -> Optimum:
     xp, tolerance = objective.xp, search.tolerance
 
+    ascend = Program(Minibatches.ascend, search.minibatches, search.optimizer, search.batch_steps)
+
     def from_one_start(start: Array) -> Optimum:
         if search.minibatches:
-            ascend = compiled(
-                Minibatches.ascend, search.minibatches, search.optimizer, search.batch_steps
-            )
             both = xp.stack([start, objective.fetch(ascend(key, start, objective.data))])
             # A learning rate that does not suit the problem must not spoil the exact finish.
             (before, after), _ = objective.at_rows(both)
@@ -119,7 +118,7 @@ def _find(
         )
     verdicts, errors = _by_scalar(verdicts, layout), None
     params, covariance = objective.fetch(
-        compiled(_constrain, layout)(optimum.point.position, optimum.root)
+        Program(_constrain, layout)(optimum.point.position, optimum.root)
     )
     if covariance is not None:
         # A collapse distorts every entry of the Hessian.
@@ -157,6 +156,6 @@ def find_mode(
     density = search.minibatches or search.density
     objective = HostObjective(density, search.density.layout, start, jax.device_put(data))
     if objective.is_traced(start, key):
-        return compiled(_find_traced, search)(start, data, key)
+        return Program(_find_traced, search)(start, data, key)
     with np.errstate(all="ignore"):
         return _find(search, objective, start, key)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core import batches
+from jaxbayes.core.trees import Array, PyTree, named_leaves
 from jaxbayes.estimation.estimate import Estimate
-from jaxbayes.montecarlo import batches
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem
 from jaxbayes.target import Model, Target
 from jaxbayes.target.checks import check_model
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.supports import real, resolve
-from jaxbayes.target.trees import Array, PyTree, named_leaves
 
 
 class Draws(NamedTuple):

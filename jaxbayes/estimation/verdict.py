@@ -9,10 +9,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from jaxbayes.core.trees import Array
 from jaxbayes.estimation.lbfgs import relative_length, rounding
 from jaxbayes.estimation.objective import Objective
 from jaxbayes.estimation.optimum import Optimum
-from jaxbayes.target.trees import Array
 
 
 class Verdict(IntEnum):

@@ -2,6 +2,7 @@
 
 from jaxbayes.kernels.categorical import categorical
 from jaxbayes.kernels.combinators import cycle, mixture, repeat
+from jaxbayes.kernels.contract import Kernel
 from jaxbayes.kernels.elliptical_slice import elliptical_slice
 from jaxbayes.kernels.exact import exact
 from jaxbayes.kernels.gibbs import gibbs
@@ -10,7 +11,6 @@ from jaxbayes.kernels.interop import from_blackjax, to_blackjax
 from jaxbayes.kernels.mala import mala
 from jaxbayes.kernels.metropolis_hastings import metropolis_hastings
 from jaxbayes.kernels.no_u_turn import nuts
-from jaxbayes.kernels.protocol import Kernel
 from jaxbayes.kernels.random_walk import random_walk
 from jaxbayes.kernels.slice_sampler import slice_sampler
 

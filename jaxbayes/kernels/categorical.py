@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.kernels.protocol import DensityState, Kernel, as_position
+from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import DensityState, as_position
 from jaxbayes.target import as_target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.trees import Array, PyTree, describe, named_leaves
 
 
 class CategoricalInfo(NamedTuple):
@@ -24,10 +25,10 @@ class CategoricalInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Categorical:
+class Categorical(Kernel):
     num_values: int
 
-    def _check(self, position: PyTree, supports: PyTree) -> None:
+    def validate(self, position: PyTree, supports: PyTree) -> None:
         for name, leaf in named_leaves(position).items():
             if leaf.dtype.kind not in "biu":
                 raise ValueError(
@@ -43,7 +44,7 @@ class Categorical:
 
     def init(self, logdensity: LogDensity, position: PyTree) -> DensityState:
         position = as_position(position)
-        self._check(position, None)
+        self.validate(position, None)
         return DensityState(position, as_target(logdensity)(position))
 
     def step(

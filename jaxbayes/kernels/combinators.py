@@ -3,7 +3,7 @@
 Every part is refreshed just before it steps, so what it caches is never stale.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.kernels import protocol
-from jaxbayes.kernels.protocol import Kernel, require_kernel
+from jaxbayes.core.keys import pack_keys, unpack_keys
+from jaxbayes.core.trees import Array, PyTree, children, varying_axes, varying_like, zeros
+from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
+from jaxbayes.kernels.statistics import merge_infos, statistic
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.trees import Array, PyTree, children
 
 
 class CombinedState(NamedTuple):
@@ -37,11 +38,6 @@ class CombinedInfo(NamedTuple):
     """Which part of a mixture ran."""
 
 
-def statistic(info: Any, name: str, default: Any = None) -> Any:
-    """A field of any kernel's info."""
-    return info.get(name, default) if isinstance(info, Mapping) else getattr(info, name, default)
-
-
 def combine(infos: dict[str, Any], logdensity: Array = None) -> CombinedInfo:
     """The info of a combination."""
     diverging, gradients = jnp.zeros((), bool), jnp.zeros((), jnp.int32)
@@ -55,65 +51,67 @@ def advance(
     kernel: Kernel, key: Array, logdensity: LogDensity, state: Any, position: PyTree
 ) -> tuple[Any, Any]:
     """Refresh a part and step it, counting the gradient that refreshing takes."""
-    state, info = kernel.step(
-        key, logdensity, protocol.refresh(kernel, logdensity, state, position)
-    )
-    if getattr(kernel, "uses_gradient", False) and hasattr(info, "gradients"):
-        info = info._replace(gradients=info.gradients + 1)
+    state, info = kernel.step(key, logdensity, kernel.refresh(logdensity, state, position))
+    if taken := kernel._refresh_gradients():
+        info = info._replace(gradients=info.gradients + taken)
     return state, info
 
 
-def require_coverage(kernel: Any, position: PyTree) -> None:
-    """Refuse a combination that leaves a parameter in no Gibbs block, unless it is only a part."""
-    moved = kernel._moved()
-    if kernel.whole and moved is not None:
-        for name in children(position)[0]:
-            if name not in moved:
-                raise ValueError(
-                    f'"{name}" is in no block of gibbs, so it would never move. Give it a kernel.'
-                )
+class Combination(Kernel):
+    """A kernel made of others, which between them must move every parameter."""
 
+    whole: bool
+    """False for a part, which may leave parameters to the other parts, as in random-scan Gibbs."""
 
-def _moved(kernel: Kernel) -> set[str] | None:
-    """The names that a kernel moves, or None for all."""
-    return kernel._moved() if hasattr(kernel, "_moved") else None
+    def moved(self) -> set[str] | None:
+        """The names that it moves, or None for all."""
+        return _moved_by(self.parts())
 
+    def as_part(self) -> Kernel:
+        return replace(self, whole=False)  # type: ignore[type-var]
 
-def _as_part(kernel: Any) -> Kernel:
-    """`kernel`, free to leave some parameters to the other parts, as in random-scan Gibbs."""
-    if isinstance(kernel, Repeat):
-        return replace(kernel, kernel=_as_part(kernel.kernel))
-    return replace(kernel, whole=False) if hasattr(kernel, "_moved") else kernel
+    def require_coverage(self, position: PyTree) -> None:
+        if self.whole and (moved := self.moved()) is not None:
+            for name in children(position)[0]:
+                if name not in moved:
+                    raise ValueError(
+                        f'"{name}" is in no block of gibbs, so it would never move. '
+                        "Give it a kernel."
+                    )
 
-
-@dataclass(frozen=True)
-class _Combination:
-    kernels: tuple[Kernel, ...]
-    whole: bool = field(default=True, kw_only=True)
-
-    def _active(self) -> Sequence[Kernel]:
-        return self.kernels
-
-    def _moved(self) -> set[str] | None:
-        moved = [_moved(kernel) for kernel in self._active()]
-        return None if None in moved else {name for names in moved for name in names or ()}
-
-    def _check(self, position: PyTree, supports: PyTree) -> None:
-        for kernel in self.kernels:
-            protocol.check(kernel, position, supports)
-        require_coverage(self, position)
-
-    def init(self, logdensity: LogDensity, position: PyTree) -> CombinedState:
-        require_coverage(self, position)
-        parts = tuple(kernel.init(logdensity, position) for kernel in self.kernels)
-        return CombinedState(parts[0].position, parts)
-
-    def refresh(self, logdensity: LogDensity, state: CombinedState, position: PyTree) -> Any:
+    def refresh(self, logdensity: LogDensity, state: Any, position: PyTree) -> Any:
         return state._replace(position=position)
 
 
+def _moved_by(kernels: Sequence[Kernel]) -> set[str] | None:
+    moved = [kernel.moved() if isinstance(kernel, Combination) else None for kernel in kernels]
+    return None if None in moved else {name for names in moved for name in names or ()}
+
+
+def _as_part(kernel: Kernel) -> Kernel:
+    return kernel.as_part() if isinstance(kernel, Combination) else kernel
+
+
 @dataclass(frozen=True)
-class Cycle(_Combination):
+class _OfTheSamePosition(Combination):
+    kernels: tuple[Kernel, ...]
+    whole: bool = field(default=True, kw_only=True)
+
+    def parts(self) -> tuple[Kernel, ...]:
+        return self.kernels
+
+    def validate(self, position: PyTree, supports: PyTree) -> None:
+        super().validate(position, supports)
+        self.require_coverage(position)
+
+    def init(self, logdensity: LogDensity, position: PyTree) -> CombinedState:
+        self.require_coverage(position)
+        parts = tuple(kernel.init(logdensity, position) for kernel in self.kernels)
+        return CombinedState(parts[0].position, parts)
+
+
+@dataclass(frozen=True)
+class Cycle(_OfTheSamePosition):
     def step(
         self, key: Array, logdensity: LogDensity, state: CombinedState
     ) -> tuple[CombinedState, CombinedInfo]:
@@ -127,11 +125,13 @@ class Cycle(_Combination):
 
 
 @dataclass(frozen=True)
-class Mixture(_Combination):
+class Mixture(_OfTheSamePosition):
     weights: tuple[float, ...]
 
-    def _active(self) -> Sequence[Kernel]:
-        return [kernel for kernel, weight in zip(self.kernels, self.weights, strict=True) if weight]
+    def moved(self) -> set[str] | None:
+        return _moved_by(
+            [k for k, weight in zip(self.kernels, self.weights, strict=True) if weight]
+        )
 
     def step(
         self, key: Array, logdensity: LogDensity, state: CombinedState
@@ -152,55 +152,58 @@ class Mixture(_Combination):
         def branch(number: int) -> tuple[CombinedState, dict[str, Any]]:
             part, info = runs[number]()
             parts = (*state.parts[:number], part, *state.parts[number + 1 :])
-            return CombinedState(part.position, parts), blanks | {str(number): info}
+            infos = blanks | {str(number): info}
+            return varying_like((CombinedState(part.position, parts), infos), state, key)
 
         edges = np.cumsum(self.weights)[:-1] / np.sum(self.weights)
         chosen = jnp.sum(jax.random.uniform(choice_key) >= edges, dtype=jnp.int32)
-        state, infos = lax.switch(chosen, [lambda n=n: branch(n) for n in numbers])
+        if varying_axes(chosen):  # There, vmap of a switch fails, where it would compute all too.
+            options = [pack_keys(branch(number)) for number in numbers]
+            state, infos = unpack_keys(jax.tree.map(lambda *x: lax.select_n(chosen, *x), *options))
+        else:
+            state, infos = lax.switch(chosen, [lambda n=n: branch(n) for n in numbers])
         return state, combine(infos)._replace(chosen=chosen)
 
 
 @dataclass(frozen=True)
-class Repeat:
+class Repeat(Combination):
     kernel: Kernel
     times: int
 
-    @property
-    def uses_gradient(self) -> bool:
-        return getattr(self.kernel, "uses_gradient", False)
+    def parts(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
 
-    def _moved(self) -> set[str] | None:
-        return _moved(self.kernel)
+    def as_part(self) -> Kernel:
+        return replace(self, kernel=_as_part(self.kernel))
 
-    def _check(self, position: PyTree, supports: PyTree) -> None:
-        protocol.check(self.kernel, position, supports)
+    def _refresh_gradients(self) -> int:
+        return self.kernel._refresh_gradients()
 
     def init(self, logdensity: LogDensity, position: PyTree) -> Any:
         return self.kernel.init(logdensity, position)
 
     def refresh(self, logdensity: LogDensity, state: Any, position: PyTree) -> Any:
-        return protocol.refresh(self.kernel, logdensity, state, position)
+        return self.kernel.refresh(logdensity, state, position)
 
     def step(self, key: Array, logdensity: LogDensity, state: Any) -> tuple[Any, Any]:
         step = jax.jit(lambda key, state: self.kernel.step(key, logdensity, state))
 
         def body(carry: tuple[Any, Any], key: Array) -> tuple[tuple[Any, Any], None]:
             state, info = step(key, carry[0])
-            return (state, protocol.merge_infos(carry[1], info)), None
+            return varying_like((state, merge_infos(carry[1], info)), carry), None
 
-        nothing = jax.tree.map(jnp.zeros_like, step.eval_shape(key, state)[1])
-        return lax.scan(body, (state, nothing), jax.random.split(key, self.times))[0]
+        keys = jax.random.split(key, self.times)
+        nothing = zeros(step.eval_shape(key, state)[1])
+        return lax.scan(body, varying_like((state, nothing), state, key), keys)[0]
 
 
-def _parts(kernels: Sequence[Kernel], where: str) -> tuple[Kernel, ...]:
+def _parts(kernels: Sequence[KernelLike], where: str) -> tuple[Kernel, ...]:
     if not kernels:
         raise ValueError(f"{where} needs at least one kernel.")
-    for kernel in kernels:
-        require_kernel(kernel, where)
-    return tuple(map(_as_part, kernels))
+    return tuple(_as_part(as_kernel(kernel, where)) for kernel in kernels)
 
 
-def cycle(*kernels: Kernel) -> Kernel:
+def cycle(*kernels: KernelLike) -> Kernel:
     """Apply each kernel in turn. Their statistics are named by number, as in `0.acceptance`.
 
     >>> from jaxbayes.kernels import mala, random_walk
@@ -209,7 +212,7 @@ def cycle(*kernels: Kernel) -> Kernel:
     return Cycle(_parts(kernels, "cycle"))
 
 
-def mixture(kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -> Kernel:
+def mixture(kernels: Sequence[KernelLike], weights: Sequence[float] | None = None) -> Kernel:
     """Apply one kernel, picked with probability proportional to its weight (default: equal).
 
     The kernels that did not run report NaN, or zero for a count. Under `vmap` all of them are
@@ -229,11 +232,10 @@ def mixture(kernels: Sequence[Kernel], weights: Sequence[float] | None = None) -
     return Mixture(parts, tuple(shares.tolist()))
 
 
-def repeat(kernel: Kernel, times: int) -> Kernel:
+def repeat(kernel: KernelLike, times: int) -> Kernel:
     """Apply a kernel `times` times. The info is the last step's, with counts over all of them.
 
     >>> from jaxbayes.kernels import random_walk
     >>> kernel = repeat(random_walk(), 10)
     """
-    require_kernel(kernel, "repeat")
-    return Repeat(kernel, whole_number("times", times))
+    return Repeat(as_kernel(kernel, "repeat"), whole_number("times", times))

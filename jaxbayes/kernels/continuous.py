@@ -1,96 +1,78 @@
-"""What the kernels that move in unconstrained, whitened coordinates have in common.
-
-Their tuning lives in the state, so tuning compiles nothing, and warm-up finds it there however
-deeply the kernel is nested. Only the step size adapts inside a step; the host does the rest.
-"""
+"""What the kernels that move in unconstrained, whitened coordinates have in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, UInt32
 
-from jaxbayes.kernels.metric import Metric, from_inverse_mass
-from jaxbayes.kernels.protocol import as_position
+from jaxbayes.adaptation.contract import Adaptation
+from jaxbayes.adaptation.fisher import FisherAdaptation
+from jaxbayes.adaptation.metric import Metric
+from jaxbayes.adaptation.tuning import Policy, Tuning
+from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import as_position
 from jaxbayes.target import Layout, as_target
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array, PyTree
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Policy:
-    """How a kernel wants to be tuned."""
-
-    adapt: bool = True
-    target_acceptance: float | None = None
-    """None if the kernel has no step size to tune."""
-    cautious: bool = False
-    """Raise the target where the posterior is far from Gaussian."""
-    max_depth: int | None = None
-    """Set if `length` is a tree depth."""
-    tune_length: bool = False
-    """Set if `length` is a number of leapfrog steps for warm-up to choose."""
-
-
-class Tuning(NamedTuple):
-    """The values that warm-up sets."""
-
-    step_size: Array
-    metric: Metric
-    length: Array
-    policy: Policy
-    target_acceptance: Array = None
-    gain: Array = None
-    """How fast the step size adapts: zero once frozen, and None if it never has."""
-
-    def after(self, acceptance: Array) -> "Tuning":
-        """One Robbins-Monro update of the log step size."""
-        if self.gain is None:
-            return self
-        factor = jnp.exp(self.gain * (acceptance - self.target_acceptance))
-        return self._replace(step_size=self.step_size * factor)
 
 
 class ContinuousState(NamedTuple):
     """A position, and its flat unconstrained `point` with the density and gradient there."""
 
     position: PyTree
-    point: Array
-    logdensity: Array
+    point: Float[Array, " size"]
+    logdensity: Float[Array, ""]
     """Jacobian included."""
-    gradient: Array | None
+    gradient: Float[Array, " size"] | None
     tuning: Tuning
-    count: Array = None
-    """Steps so far, for a kernel that follows a fixed schedule."""
-
-
-def check_settings(step_size: Any, target_acceptance: float | None = None) -> None:
-    """Refuse settings that are known and cannot work."""
-    known = step_size is not None and not isinstance(step_size, jax.core.Tracer)
-    if known and not (np.ndim(step_size) == 0 and 0 < step_size < np.inf):
-        raise ValueError(f"step_size must be one positive number, but it is {step_size!r}.")
-    if target_acceptance is not None and not 0 < target_acceptance < 1:
-        raise ValueError(f"target_acceptance must be between 0 and 1, not {target_acceptance!r}.")
+    steps: UInt32[Array, ""]
+    """So far, for a kernel that follows a fixed schedule, and None for any other."""
+    adaptation: Adaptation
 
 
 @dataclass(frozen=True)
-class ContinuousKernel:
+class ContinuousKernel(Kernel):
     """`init` and `refresh` for a kernel whose state is a `ContinuousState`."""
 
     step_size: Any
     inverse_mass: Any
     policy: Policy
     length: int = 1
+    chosen_adaptation: Adaptation | None = field(default=None, repr=False)
 
-    uses_gradient = True
+    uses_gradient: ClassVar[bool] = True
+
+    @classmethod
+    def of(
+        cls, step_size: Any, inverse_mass: Any, adapt: Any, length: int = 1, **policy: Any
+    ) -> Kernel:
+        """The kernel for a user's options, refusing those that are known and cannot work."""
+        known = step_size is not None and not isinstance(step_size, jax.core.Tracer)
+        if known and not (np.ndim(step_size) == 0 and 0 < step_size < np.inf):
+            raise ValueError(f"step_size must be one positive number, but it is {step_size!r}.")
+        if (target := policy.get("target_acceptance")) is not None and not 0 < target < 1:
+            raise ValueError(f"target_acceptance must be between 0 and 1, not {target!r}.")
+        if isinstance(adapt, type):
+            raise TypeError(f"adapt must be an instance, such as {adapt.__name__}(), or a bool.")
+        if isinstance(adapt, Adaptation):
+            return cls(step_size, inverse_mass, Policy(True, **policy), length, adapt)
+        return cls(step_size, inverse_mass, Policy(adapt, **policy), length)
+
+    @property
+    def adaptation(self) -> Adaptation:
+        return self.chosen_adaptation or (FisherAdaptation() if self.policy.adapt else Adaptation())
+
+    def _refresh_gradients(self) -> int:
+        return int(self.uses_gradient)
 
     def _default_step_size(self, size: int) -> float:
         return 0.5 * size**-0.25
 
-    def _check(self, position: PyTree, supports: PyTree) -> None:
+    def validate(self, position: PyTree, supports: PyTree) -> None:
         self.first_tuning(Layout.of(position, supports).size, np.float32)
 
     def first_tuning(self, size: int, dtype: Any) -> Tuning:
@@ -99,7 +81,7 @@ class ContinuousKernel:
         traced = isinstance(step_size, jax.core.Tracer)
         return Tuning(
             (jnp if traced else np).asarray(step_size, dtype),
-            from_inverse_mass(self.inverse_mass, size, dtype),
+            Metric.of(self.inverse_mass, size, dtype),
             np.asarray(self.length, np.int32),
             self.policy,
         )
@@ -111,7 +93,8 @@ class ContinuousKernel:
         tuning = self.first_tuning(layout.size, point.dtype)
         count = np.zeros((), np.uint32) if self.policy.tune_length else None
         tuning, count = jax.tree.map(jnp.asarray, (tuning, count))
-        return ContinuousState(position, point, *self._evaluate(density, point), tuning, count)
+        cached = self._evaluate(density, point)
+        return ContinuousState(position, point, *cached, tuning, count, self.adaptation)
 
     def refresh(
         self, logdensity: LogDensity, state: ContinuousState, position: PyTree
@@ -166,7 +149,8 @@ class Whitened:
         position, gradient = jax.tree.map(
             lambda new, old: jnp.where(accepted, new, old), moved, (state.position, state.gradient)
         )
-        tuning = state.tuning.after(acceptance.astype(point.dtype))
-        count = None if state.count is None else state.count + 1
-        state = ContinuousState(position, point, reached.logdensity, gradient, tuning, count)
+        tuning = state.adaptation.track(state.tuning, acceptance.astype(point.dtype))
+        count = None if state.steps is None else state.steps + 1
+        cached = point, reached.logdensity, gradient
+        state = ContinuousState(position, *cached, tuning, count, state.adaptation)
         return state, reached.logdensity - log_jacobian

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxbayes.kernels.protocol import DensityState, Kernel, as_position
+from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import DensityState, as_position
 from jaxbayes.target import Layout, as_target
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array, PyTree
 
 
 class EllipticalInfo(NamedTuple):
@@ -22,17 +23,17 @@ class EllipticalInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EllipticalSlice:
+class EllipticalSlice(Kernel):
     mean: Any
     root: Any
     """Standard deviations, a Cholesky factor, or a function that gives the covariance."""
 
-    def _check(self, position: PyTree, supports: PyTree) -> None:
+    def validate(self, position: PyTree, supports: PyTree) -> None:
         Layout.of(position, supports)
 
     def init(self, logdensity: LogDensity, position: PyTree) -> DensityState:
         position, target = as_position(position, float), as_target(logdensity)
-        self._check(position, target.supports)
+        self.validate(position, target.supports)
         return DensityState(position, target(position))
 
     def _prior(self, whole: PyTree, flat: Array) -> tuple[Array, Array]:

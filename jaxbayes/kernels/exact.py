@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxbayes.kernels.protocol import Kernel, PositionState, as_position, like
+from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import PositionState, as_position, like
 from jaxbayes.target import as_target
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array, PyTree
 
 
 @dataclass(frozen=True)
-class Exact:
+class Exact(Kernel):
     draw: Callable[..., PyTree]
     pass_data: bool
 

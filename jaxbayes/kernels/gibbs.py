@@ -2,25 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+import numpy as np
 
-from jaxbayes.kernels import protocol
-from jaxbayes.kernels.combinators import (
-    CombinedInfo,
-    CombinedState,
-    advance,
-    combine,
-    require_coverage,
-    statistic,
-)
-from jaxbayes.kernels.protocol import Kernel, require_kernel
+from jaxbayes.core.trees import Array, PyTree, children
+from jaxbayes.kernels.combinators import Combination, CombinedInfo, CombinedState, advance, combine
+from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
+from jaxbayes.kernels.states import as_position
+from jaxbayes.kernels.statistics import statistic
 from jaxbayes.target import Target, as_target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import is_number_list
 from jaxbayes.target.supports import mirror
-from jaxbayes.target.trees import Array, PyTree, children
 
 Block = str | tuple[str, ...]
 
@@ -49,52 +43,55 @@ def _conditional(target: Target, position: PyTree, block: Block) -> Target:
         target.data,
         _take(mirror(position, target.supports), block),
         lambda value: target.complete(_put(position, block, value)),
+        _names(block),
     )
 
 
 @dataclass(frozen=True)
-class Gibbs:
+class Gibbs(Combination):
     blocks: tuple[tuple[Block, Kernel], ...]
     whole: bool = True
 
-    def _moved(self) -> set[str]:
+    def parts(self) -> tuple[Kernel, ...]:
+        return tuple(kernel for _, kernel in self.blocks)
+
+    def moved(self) -> set[str]:
         return {name for block, _ in self.blocks for name in _names(block)}
 
     def _check_names(self, position: PyTree) -> None:
         known = list(children(position)[0])
         if known == [None]:
             raise ValueError("gibbs needs named parameters, but the position is one array.")
-        if unknown := sorted(self._moved() - set(known), key=str):
+        if unknown := sorted(self.moved() - set(known), key=str):
             raise ValueError(
                 f'gibbs has a block for "{unknown[0]}", but the parameters are {known}.'
             )
-        require_coverage(self, position)
+        self.require_coverage(position)
 
-    def _check(self, position: PyTree, supports: PyTree) -> None:
+    def validate(self, position: PyTree, supports: PyTree) -> None:
         self._check_names(position)
         supports = mirror(position, supports)
         for block, kernel in self.blocks:
             # A lone array is checked under its name, so that an error can give the name.
-            lone = not isinstance(block, tuple) and hasattr(_take(position, block), "dtype")
+            lone = not isinstance(block, tuple) and jax.tree_util.all_leaves(
+                [_take(position, block)]
+            )
             named = _names(block) if lone and not isinstance(kernel, Gibbs) else block
-            protocol.check(kernel, _take(position, named), _take(supports, named))
+            kernel.validate(_take(position, named), _take(supports, named))
 
     def init(self, logdensity: LogDensity, position: PyTree) -> CombinedState:
         target = as_target(logdensity)
         self._check_names(position)
-        given, position = position, protocol.as_position(position)
+        given, position = position, as_position(position)
         leaves = jax.tree.leaves(given, is_leaf=is_number_list)
-        if all(hasattr(leaf, "dtype") for leaf in leaves):
-            self._check(position, target.supports)
+        if all(isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves):
+            self.validate(position, target.supports)
         parts = []
         for block, kernel in self.blocks:
             # The kernel sees the block as given, since it knows whether 0 means 0.0.
             parts.append(kernel.init(_conditional(target, position, block), _take(given, block)))
             position = _put(position, block, parts[-1].position)
         return CombinedState(position, tuple(parts))
-
-    def refresh(self, logdensity: LogDensity, state: CombinedState, position: PyTree) -> Any:
-        return state._replace(position=position)
 
     def step(
         self, key: Array, logdensity: LogDensity, state: CombinedState
@@ -112,7 +109,7 @@ class Gibbs:
         return CombinedState(position, tuple(parts)), combine(infos, statistic(info, "logdensity"))
 
 
-def gibbs(blocks: Mapping[Block, Kernel]) -> Kernel:
+def gibbs(blocks: Mapping[Block, KernelLike]) -> Kernel:
     """Move each block in turn, under its conditional density given all the others.
 
     A key is a parameter's name, whose kernel sees that parameter, or a tuple of names, whose
@@ -124,8 +121,8 @@ def gibbs(blocks: Mapping[Block, Kernel]) -> Kernel:
     """
     if not isinstance(blocks, Mapping) or not blocks:
         raise ValueError('gibbs needs a dict of blocks, such as {"beta": nuts()}.')
-    for block, kernel in blocks.items():
+    for block in blocks:
         if not 0 < len(set(_names(block))) == len(_names(block)):
             raise ValueError(f"A block of gibbs must hold distinct names, but one is {block!r}.")
-        require_kernel(kernel, f"The block {block!r} of gibbs")
-    return Gibbs(tuple(blocks.items()))
+    kernels = [as_kernel(kernel, f"The block {b!r} of gibbs") for b, kernel in blocks.items()]
+    return Gibbs(tuple(zip(blocks, kernels, strict=True)))

@@ -5,31 +5,29 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from jaxbayes.kernels.continuous import (
-    ContinuousKernel,
-    ContinuousState,
-    Policy,
-    Whitened,
-    check_settings,
-)
-from jaxbayes.kernels.protocol import Kernel
+from jaxbayes.adaptation.contract import Adaptation
+from jaxbayes.core.trees import Array
+from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState, Whitened
+from jaxbayes.kernels.contract import Kernel
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.trees import Array
-
-MOST_STEPS = 1023
 
 
 class HMCInfo(NamedTuple):
     """What happened in one trajectory."""
 
-    acceptance: Array
-    accepted: Array
-    diverging: Array
-    gradients: Array
-    step_size: Array
-    logdensity: Array
+    acceptance: Float[Array, ""]
+    """min(1, exp(−energy error)) at the trajectory's end."""
+    accepted: Bool[Array, ""]
+    diverging: Bool[Array, ""]
+    """The energy error passed 1,000."""
+    gradients: Int[Array, ""]
+    """The leapfrog steps, each of which takes one gradient."""
+    step_size: Float[Array, ""]
+    logdensity: Float[Array, ""]
+    """At the draw, in the user's coordinates."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class HMC(ContinuousKernel):
         steps: Any = self.length
         if self.policy.tune_length:
             # The golden-ratio sequence is the same in every chain, so none waits for another.
-            share = ((state.count + 1) * np.uint32(0x9E3779B9) >> 16).astype(jnp.int32)
+            share = ((state.steps + 1) * np.uint32(0x9E3779B9) >> 16).astype(jnp.int32)
             steps = 1 + (share * tuning.length >> 16)
         start = hmc.HMCState(density.origin, state.logdensity, density.gradient)
         unit = jnp.ones_like(density.origin)
@@ -65,7 +63,7 @@ def hmc(
     target_acceptance: float | None = None,
     step_size: float | None = None,
     inverse_mass: Any = None,
-    adapt: bool = True,
+    adapt: bool | Adaptation = True,
 ) -> Kernel:
     """Hamiltonian Monte Carlo, the kernel for many chains on an accelerator.
 
@@ -75,9 +73,12 @@ def hmc(
 
     >>> kernel = hmc(num_steps=8, step_size=0.2)
     """
-    check_settings(step_size, target_acceptance)
-    tuned = num_steps is None
-    policy = Policy(adapt, target_acceptance or 0.8, target_acceptance is None, tune_length=tuned)
-    return HMC(
-        step_size, inverse_mass, policy, 10 if tuned else whole_number("num_steps", num_steps)
+    return HMC.of(
+        step_size,
+        inverse_mass,
+        adapt,
+        10 if num_steps is None else whole_number("num_steps", num_steps),
+        target_acceptance=0.8 if target_acceptance is None else target_acceptance,
+        cautious=target_acceptance is None,
+        tune_length=num_steps is None,
     )

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.kernels.protocol import Kernel, as_position, require_kernel
+from jaxbayes.core.trees import Array, PyTree, children
+from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
+from jaxbayes.kernels.states import as_position
 from jaxbayes.target import Target, as_target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.supports import mirror
-from jaxbayes.target.trees import Array, PyTree
 
 _OUR_NAMES = {
     "acceptance_rate": "acceptance",
@@ -41,7 +42,7 @@ def _constrain(supports: PyTree, free: PyTree) -> tuple[PyTree, Array]:
 
 
 @dataclass(frozen=True)
-class FromBlackJAX:
+class FromBlackJAX(Kernel):
     algorithm: Callable[..., Any]
     parameters: tuple[tuple[str, Any], ...]
 
@@ -66,7 +67,7 @@ class FromBlackJAX:
         self, logdensity: LogDensity, state: WrappedState, position: PyTree
     ) -> WrappedState:
         inner = self.init(logdensity, position).inner
-        kept = {name: getattr(state.inner, name) for name in _PERSISTENT if hasattr(inner, name)}
+        kept = {name: old for name, old in children(state.inner)[0].items() if name in _PERSISTENT}
         return WrappedState(position, inner._replace(**kept) if kept else inner)
 
     def step(
@@ -99,7 +100,7 @@ def from_blackjax(algorithm: Callable[..., Any], **parameters: Any) -> Kernel:
     return FromBlackJAX(algorithm, tuple(parameters.items()))
 
 
-def to_blackjax(kernel: Kernel, logdensity: LogDensity) -> Any:
+def to_blackjax(kernel: KernelLike, logdensity: LogDensity) -> Any:
     """A kernel as a `blackjax.base.SamplingAlgorithm`: `init(position)` and `step(key, state)`.
 
     >>> from jaxbayes.kernels import nuts
@@ -109,7 +110,7 @@ def to_blackjax(kernel: Kernel, logdensity: LogDensity) -> Any:
     """
     from blackjax.base import SamplingAlgorithm
 
-    require_kernel(kernel, "to_blackjax")
+    as_kernel(kernel, "to_blackjax")
 
     def init(position: PyTree, rng_key: Array | None = None) -> Any:
         return kernel.init(logdensity, position)

@@ -5,16 +5,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxbayes.kernels.continuous import (
-    ContinuousKernel,
-    ContinuousState,
-    Policy,
-    Whitened,
-    check_settings,
-)
-from jaxbayes.kernels.protocol import Kernel
+from jaxbayes.adaptation.contract import Adaptation
+from jaxbayes.core.trees import Array
+from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState, Whitened
+from jaxbayes.kernels.contract import Kernel
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array
 
 
 class MALAInfo(NamedTuple):
@@ -50,7 +45,7 @@ def mala(
     target_acceptance: float = 0.574,
     step_size: float | None = None,
     inverse_mass: Any = None,
-    adapt: bool = True,
+    adapt: bool | Adaptation = True,
 ) -> Kernel:
     """Langevin proposals x + h M⁻¹ ∇log p + √(2h) M^(−1/2) ξ, with a Metropolis correction.
 
@@ -58,5 +53,4 @@ def mala(
 
     >>> kernel = mala(step_size=0.1)
     """
-    check_settings(step_size, target_acceptance)
-    return MALA(step_size, inverse_mass, Policy(adapt, target_acceptance))
+    return MALA.of(step_size, inverse_mass, adapt, target_acceptance=target_acceptance)

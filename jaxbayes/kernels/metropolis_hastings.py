@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxbayes.kernels.protocol import DensityState, Kernel, MoveInfo, as_position, like
+from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import DensityState, MoveInfo, as_position, like
 from jaxbayes.target import as_target
 from jaxbayes.target.checks import require_scalar
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array, PyTree
 
 
 @dataclass(frozen=True)
-class MetropolisHastings:
+class MetropolisHastings(Kernel):
     propose: Callable[[Array, PyTree], PyTree]
     log_proposal: Callable[[PyTree, PyTree], Array] | None
 

@@ -5,16 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxbayes.kernels.continuous import (
-    ContinuousKernel,
-    ContinuousState,
-    Policy,
-    Whitened,
-    check_settings,
-)
-from jaxbayes.kernels.protocol import Kernel, MoveInfo
+from jaxbayes.adaptation.contract import Adaptation
+from jaxbayes.core.trees import Array
+from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState, Whitened
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.states import MoveInfo
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.trees import Array
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ def random_walk(
     target_acceptance: float = 0.3,
     step_size: float | None = None,
     inverse_mass: Any = None,
-    adapt: bool = True,
+    adapt: bool | Adaptation = True,
 ) -> Kernel:
     """Gaussian proposals of covariance step_size² × inverse_mass. It needs no gradient.
 
@@ -52,5 +48,4 @@ def random_walk(
 
     >>> kernel = random_walk(step_size=0.5)
     """
-    check_settings(step_size, target_acceptance)
-    return RandomWalk(step_size, inverse_mass, Policy(adapt, target_acceptance))
+    return RandomWalk.of(step_size, inverse_mass, adapt, target_acceptance=target_acceptance)

@@ -18,9 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Bool, Float, Int, UInt32
 
-from jaxbayes.kernels.continuous import Tuning
-from jaxbayes.target.trees import Array, row, select, set_row
+from jaxbayes.adaptation.tuning import Tuning
+from jaxbayes.core.noise import GOLDEN, Stream
+from jaxbayes.core.trees import Array, row, select, set_row, varying_like
 
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
@@ -34,103 +36,106 @@ whitened posterior, and frees a chain from a stiff region sooner."""
 class Noise(NamedTuple):
     """All the randomness of one draw."""
 
-    momentum: Array
-    seed: Array
+    momentum: Float[Array, " size"]
+    seed: UInt32[Array, "2"]
     """Two random uint32 words, from which the draw's coin flips follow."""
 
 
 class Draw(NamedTuple):
     """A point that the chain may move to."""
 
-    point: Array
-    gradient: Array
-    logdensity: Array
-    energy: Array
+    point: Float[Array, " size"]
+    gradient: Float[Array, " size"]
+    logdensity: Float[Array, ""]
+    energy: Float[Array, ""]
 
 
-class End(NamedTuple):
+class IntegratorState(NamedTuple):
     """One end of the trajectory."""
 
-    point: Array
-    slope: Array
+    point: Float[Array, " size"]
+    logdensity_grad: Float[Array, " size"]
     """The whitened gradient."""
-    momentum: Array
+    momentum: Float[Array, " size"]
     """Pointing outwards."""
-    travel: Array
+    momentum_sum: Float[Array, " size"]
     """The sum of the momenta from the start to here, of which the start's counts half."""
 
 
-class Starts(NamedTuple):
+class Checkpoints(NamedTuple):
     """A row for the first leaf of every unfinished subtree; row 0 is the whole trajectory's."""
 
-    momentum: Array
-    momentum_before: Array
-    travel_before: Array
+    momentum: Float[Array, "depth size"]
+    momentum_before: Float[Array, "depth size"]
+    momentum_sum_before: Float[Array, "depth size"]
 
 
 class Tree(NamedTuple):
-    """The trajectory so far, and the subtree that is being added at its front."""
+    """The trajectory so far, and the subtree that is being added to it.
 
-    front: End
-    back: End
-    chosen: Draw
-    candidate: Draw
+    To grow it backwards in time, `turn` mirrors it, so that it always grows to the right.
+    """
+
+    rightmost_state: IntegratorState
+    leftmost_state: IntegratorState
+    proposal: Draw
+    subtree_proposal: Draw
     """The subtree's choice."""
-    log_weight: Array
-    subtree_log_weight: Array
-    size: Array
+    log_weight: Float[Array, ""]
+    subtree_log_weight: Float[Array, ""]
+    size: Int[Array, ""]
     """Leapfrog steps before this subtree, which takes size + 1 more."""
-    added: Array
-    starts: Starts
-    acceptance: Array
+    added: Int[Array, ""]
+    checkpoints: Checkpoints
+    acceptance: Float[Array, ""]
     """Summed over leaves."""
-    turned: Array
+    turned: Bool[Array, ""]
     """The trajectory as a whole has made a U-turn."""
-    failed: Array
+    failed: Bool[Array, ""]
     """The subtree has made a U-turn or diverged, and must be discarded."""
-    diverging: Array
-    start_energy: Array
-    step_size: Array
-    seed: Array
-    coin: Array
+    diverging: Bool[Array, ""]
+    start_energy: Float[Array, ""]
+    step_size: Float[Array, ""]
+    seed: UInt32[Array, "2"]
+    coin: Float[Array, ""]
     """A uniform for the next choice: of a direction, of a leaf, or of the subtree."""
 
 
 @jax.jit
-def _uniform(seed: Array, counter: Array) -> Array:
-    """A counter-based uniform: a few integer operations, where Threefry would triple a tick."""
-    word = np.uint32
-    x = lax.mul(lax.convert_element_type(counter, word), word(0x9E3779B9))
-    for index, shift, multiplier in ((0, 16, 0x21F0AAAD), (1, 15, 0x735A2D97)):
-        x = lax.add(x, lax.index_in_dim(seed, index, keepdims=False))
-        x = lax.mul(lax.bitwise_xor(x, lax.shift_right_logical(x, word(shift))), word(multiplier))
-    x = lax.bitwise_xor(x, lax.shift_right_logical(x, word(15)))
-    top = lax.convert_element_type(lax.shift_right_logical(x, word(8)), np.float32)
+def _uniform(seed: UInt32[Array, "2"], counter: Int[Array, ""]) -> Float[Array, ""]:
+    """A few integer operations, where Threefry would triple a tick."""
+    stream = Stream(*(lax.index_in_dim(seed, word, keepdims=False) for word in range(2)))
+    bits = stream.bits_at(lax.mul(lax.convert_element_type(counter, np.uint32), GOLDEN))
+    top = lax.convert_element_type(lax.shift_right_logical(bits, np.uint32(8)), np.float32)
     return lax.mul(top, np.float32(2**-24))
 
 
-def no_starts(point: Array, tuning: Tuning) -> Starts:
-    """Room for `Starts`. No row is read before it is written, so one serves many trajectories."""
+def no_checkpoints(point: Array, tuning: Tuning) -> Checkpoints:
+    """Room for them. No row is read before it is written, so one serves many trajectories."""
     rows = lax.full(((tuning.policy.max_depth or 0) + 1, len(point)), 0, point.dtype)
-    return Starts(rows, rows, rows)
+    return Checkpoints(rows, rows, rows)
 
 
-def begin(draw: Draw, noise: Noise, tuning: Tuning, starts: Starts) -> Tree:
+def begin(draw: Draw, noise: Noise, tuning: Tuning, checkpoints: Checkpoints) -> Tree:
     """A trajectory of one point."""
     momentum, zero, none = noise.momentum, np.zeros((), draw.point.dtype), np.zeros((), np.int32)
     draw = draw._replace(energy=_kinetic(momentum) - draw.logdensity)
-    front = End(draw.point, tuning.metric.whiten(draw.gradient), momentum, 0.5 * momentum)
+    right = IntegratorState(
+        draw.point, tuning.metric.whiten(draw.gradient), momentum, 0.5 * momentum
+    )
     jitter = 1 - JITTER + 2 * JITTER * _uniform(noise.seed, none)
-    return Tree(
-        front=front,
-        back=front._replace(momentum=lax.neg(momentum), travel=lax.neg(front.travel)),
-        chosen=draw,
-        candidate=draw,
+    tree = Tree(
+        rightmost_state=right,
+        leftmost_state=right._replace(
+            momentum=lax.neg(momentum), momentum_sum=lax.neg(right.momentum_sum)
+        ),
+        proposal=draw,
+        subtree_proposal=draw,
         log_weight=zero,
         subtree_log_weight=zero,
         size=none,
         added=none,
-        starts=starts,
+        checkpoints=checkpoints,
         acceptance=zero,
         turned=np.False_,
         failed=np.False_,
@@ -140,6 +145,7 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning, starts: Starts) -> Tree:
         seed=noise.seed,
         coin=np.float32(0.5),  # Forwards, since the momentum's sign is random already.
     )
+    return varying_like(tree, draw, noise)
 
 
 def _kinetic(momentum: Array) -> Array:
@@ -148,28 +154,42 @@ def _kinetic(momentum: Array) -> Array:
 
 def turn(tree: Tree) -> Tree:
     """Start a subtree, at an end picked by a fair coin."""
-    front, back = select(tree.coin < 0.5, (tree.back, tree.front), (tree.front, tree.back))
-    starts = tree.starts._replace(
-        momentum=set_row(tree.starts.momentum, 0, lax.neg(back.momentum)),
-        travel_before=set_row(tree.starts.travel_before, 0, back.travel),
+    right, left = select(
+        tree.coin < 0.5,
+        (tree.leftmost_state, tree.rightmost_state),
+        (tree.rightmost_state, tree.leftmost_state),
+    )
+    checkpoints = tree.checkpoints._replace(
+        momentum=set_row(tree.checkpoints.momentum, 0, lax.neg(left.momentum)),
+        momentum_sum_before=set_row(tree.checkpoints.momentum_sum_before, 0, left.momentum_sum),
     )
     empty = np.asarray(-np.inf, tree.log_weight.dtype)
     # The first leaf is always taken, whatever the coin.
-    return tree._replace(front=front, back=back, subtree_log_weight=empty, starts=starts)
+    return tree._replace(
+        rightmost_state=right,
+        leftmost_state=left,
+        subtree_log_weight=varying_like(empty, tree.size),
+        checkpoints=checkpoints,
+    )
 
 
-def _turned(left: Starts, right: Starts, last: End) -> Array:
+def _turned(left: Checkpoints, right: Checkpoints, last: IntegratorState) -> Array:
     """Whether a subtree doubles back, given the starts of its halves and its last leaf.
 
     As in Stan, each half with the nearest leaf of the other is tested too. Without that, a subtree
     about one period long is missed, which is common once a posterior is well whitened.
     """
     spans = [
-        (left.travel_before, last.travel, left.momentum, last.momentum),
-        (left.travel_before, right.travel_before + right.momentum, left.momentum, right.momentum),
+        (left.momentum_sum_before, last.momentum_sum, left.momentum, last.momentum),
         (
-            right.travel_before - right.momentum_before,
-            last.travel,
+            left.momentum_sum_before,
+            right.momentum_sum_before + right.momentum,
+            left.momentum,
+            right.momentum,
+        ),
+        (
+            right.momentum_sum_before - right.momentum_before,
+            last.momentum_sum,
             right.momentum_before,
             last.momentum,
         ),
@@ -178,7 +198,7 @@ def _turned(left: Starts, right: Starts, last: End) -> Array:
     for before, after, *momenta in spans:
         total = lax.sub(after, before)
         terms += [lax.mul(total, momentum) for momentum in momenta]
-    zeros = [np.zeros((), last.travel.dtype)] * len(terms)
+    zeros = [np.zeros((), last.momentum_sum.dtype)] * len(terms)
     sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), [0])  # in one pass
     return functools.reduce(lax.min, sums) < 0
 
@@ -187,13 +207,13 @@ def leapfrog(
     tree: Tree, tuning: Tuning, value_and_gradient: ValueAndGradient, *, batched: bool = False
 ) -> Tree:
     """Add one leaf to the subtree: the only place where the gradient is taken."""
-    half, before = 0.5 * tree.step_size, tree.front
-    momentum = before.momentum + half * before.slope
+    half, before = 0.5 * tree.step_size, tree.rightmost_state
+    momentum = before.momentum + half * before.logdensity_grad
     point = before.point + tree.step_size * tuning.metric.spread(momentum)
     logdensity, gradient = value_and_gradient(point)
-    slope = tuning.metric.whiten(gradient)
-    momentum = momentum + half * slope
-    front = End(point, slope, momentum, before.travel + momentum)
+    logdensity_grad = tuning.metric.whiten(gradient)
+    momentum = momentum + half * logdensity_grad
+    right = IntegratorState(point, logdensity_grad, momentum, before.momentum_sum + momentum)
     energy = _kinetic(momentum) - logdensity
 
     # A NaN or infinite density, or a NaN gradient, gets no weight and ends the trajectory.
@@ -207,27 +227,33 @@ def leapfrog(
     added = tree.added + 1
     leaf = tree.size + added
     slot, lowest = lax.population_count(leaf), lax.population_count(lax.bitwise_and(leaf, leaf + 1))
-    start = Starts(momentum, before.momentum, before.travel)
-    starts = jax.tree.map(lambda rows, new: set_row(rows, slot, new), tree.starts, start)
+    start = Checkpoints(momentum, before.momentum, before.momentum_sum)
+    checkpoints = jax.tree.map(lambda rows, new: set_row(rows, slot, new), tree.checkpoints, start)
     if batched:  # Checking every slot costs less than a loop that all chains must share.
-        slots = np.arange(len(starts.momentum) - 1, dtype=np.int32)
-        lefts, rights = (Starts(*(rows[part] for rows in starts)) for part in np.s_[:-1, 1:])
-        turns = jax.vmap(_turned, (0, 0, None))(lefts, rights, front)
+        slots = np.arange(len(checkpoints.momentum) - 1, dtype=np.int32)
+        lefts, rights = (
+            Checkpoints(*(rows[part] for rows in checkpoints)) for part in np.s_[:-1, 1:]
+        )
+        turns = jax.vmap(_turned, (0, 0, None))(lefts, rights, right)
         innermost = jnp.where(turns & (slots >= lowest) & (slots < slot), slots, -1).max()
     else:
 
         def check(index: Array, innermost: Array) -> Array:
-            left, right = (Starts(*(row(rows, at) for rows in starts)) for at in (index, index + 1))
-            return lax.select(_turned(left, right, front), index, innermost)
+            first, second = (
+                Checkpoints(*(row(rows, at) for rows in checkpoints)) for at in (index, index + 1)
+            )
+            return lax.select(_turned(first, second, right), index, innermost)
 
-        innermost = lax.fori_loop(lowest, slot, check, np.int32(-1))
+        innermost = lax.fori_loop(lowest, slot, check, varying_like(np.int32(-1), slot))
     diverging = log_weight < -DIVERGENCE
     return tree._replace(
-        front=front,
-        candidate=select(take, Draw(point, gradient, logdensity, energy), tree.candidate),
+        rightmost_state=right,
+        subtree_proposal=select(
+            take, Draw(point, gradient, logdensity, energy), tree.subtree_proposal
+        ),
         subtree_log_weight=total,
         added=added,
-        starts=starts,
+        checkpoints=checkpoints,
         acceptance=tree.acceptance + lax.exp(lax.min(log_weight, np.zeros((), energy.dtype))),
         turned=lax.eq(innermost, np.int32(0)),
         failed=lax.bitwise_or(lax.gt(innermost, np.int32(0)), diverging),
@@ -255,10 +281,10 @@ def merge(tree: Tree) -> Tree:
     take = _below(tree.coin, tree.subtree_log_weight - tree.log_weight)
     size = tree.size + tree.added
     return tree._replace(
-        chosen=select(take & ~tree.failed, tree.candidate, tree.chosen),
+        proposal=select(take & ~tree.failed, tree.subtree_proposal, tree.proposal),
         log_weight=_log_add(tree.log_weight, tree.subtree_log_weight),
         size=size,
-        added=np.zeros((), np.int32),
+        added=varying_like(np.zeros((), np.int32), size),
         coin=_uniform(tree.seed, lax.neg(size)),
     )
 

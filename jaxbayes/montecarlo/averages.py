@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.montecarlo import batches
-from jaxbayes.montecarlo.weights import normalise
+from jaxbayes.core import batches
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import typed_key
+from jaxbayes.core.trees import Array, PyTree, take
+from jaxbayes.core.weights import normalise
 from jaxbayes.results.fit import Fit
 from jaxbayes.target import prepare_data
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import typed_key
-from jaxbayes.target.trees import Array, PyTree
+from jaxbayes.target.inputs import whole_number
 
 _INDEPENDENT = ("importance", "rejection", "laplace", "variational")
 
@@ -44,7 +46,7 @@ def bind(function: Callable[..., PyTree], args: tuple[Any, ...]) -> tuple[Any, l
     fixed = [isinstance(arg, int | str) or callable(arg) for arg in args]
     plain = tuple(arg if stays else None for arg, stays in zip(args, fixed, strict=True))
     arrays = [None if stays else prepare_data(arg) for arg, stays in zip(args, fixed, strict=True)]
-    return batches.compiled(_call, function, plain), arrays
+    return Program(_call, function, plain), arrays
 
 
 def _batch_sums(program: Any, batch: PyTree, weights: Array, *args: Any) -> list[tuple[Array, ...]]:
@@ -103,11 +105,12 @@ def _average(
 ) -> Expectation:
     """Average over `count` items, which are independent or form `groups` independent runs."""
     args = jax.device_put(args)
-    example = batches.take(items(np.zeros(1, int)), 0)
+    example = take(items(np.zeros(1, int)), 0)
     shapes, structure = jax.tree.flatten(program.eval_shape(example, *args))
     edges = np.linspace(0, count, (groups or 1) + 1).round().astype(int)
     most = min(2**16, batches.batch_size(program, example, *args))
     size = batches.even_size(int(np.diff(edges).max()), most)
+    batch_sums = Program(_batch_sums, program)
     totals, concentration = [_Sums() for _ in shapes], 0.0
     with np.errstate(invalid="ignore", divide="ignore"):
         for start, stop in itertools.pairwise(edges):
@@ -117,9 +120,7 @@ def _average(
                 w[real:] = 0
                 if not (scale := w.max()):
                     continue
-                sums = batches.compiled(_batch_sums, program)(
-                    items(index), (w / scale).astype(float_dtype()), *args
-                )
+                sums = batch_sums(items(index), (w / scale).astype(float_dtype()), *args)
                 for total, leaf in zip(totals, sums, strict=True):
                     total.add(leaf, w / scale, scale, alone=groups is None)
                 group_weight += w.sum()
@@ -155,7 +156,7 @@ def monte_carlo(
     """
     if whole_number("draws", draws, 2) > 2**32:
         raise ValueError(f"draws is {draws}, and one key gives at most 2**32. Use several keys.")
-    program = batches.compiled(_at_random, function, draw)
+    program = Program(_at_random, function, draw)
     args = (typed_key(key),)
     return _average(program, lambda index: index.astype(np.uint32), args, draws, None, None)
 
@@ -192,7 +193,7 @@ def expectation(
         # The weights' scale may be beyond float32, so it is put back on the host.
         peak = fit.log_weights.max()
         draws = draws, np.exp(fit.log_weights.ravel() - peak).astype(float_dtype())
-        program, weights = batches.compiled(_weighted, program), None
+        program, weights = Program(_weighted, program), None
     if fit.method in _INDEPENDENT:
         groups = None
     elif fit.method == "smc":
@@ -200,6 +201,6 @@ def expectation(
     else:
         groups = fit.superchains or chains * min(length, -(-32 // chains))
     result = _average(
-        program, lambda i: batches.take(draws, i), (arrays,), chains * length, weights, groups
+        program, lambda i: take(draws, i), (arrays,), chains * length, weights, groups
     )
     return result if normalize else jax.tree.map(lambda x: x * np.exp(peak), result)

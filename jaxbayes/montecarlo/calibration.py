@@ -15,16 +15,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.kernels import Kernel, protocol
-from jaxbayes.montecarlo import batches
+from jaxbayes.core import batches, native
+from jaxbayes.core.backend import on_cpu
+from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.trees import Array, PyTree, element_names, named_leaves, take
+from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
+from jaxbayes.kernels.states import as_position
 from jaxbayes.results.problems import SamplingWarning, printable
-from jaxbayes.run.native import set_up_program
 from jaxbayes.run.sampling import sample
 from jaxbayes.target import Model, Target
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator, typed_key
-from jaxbayes.target.trees import Array, PyTree, element_names, named_leaves
 
 _MOST_PAIRED = 12  # parameters whose products are tested
 
@@ -97,7 +98,7 @@ def _normal_scores(values: np.ndarray) -> np.ndarray:
 
 def check_kernel(
     key: Array,
-    kernel: Kernel | Callable[[PyTree], Kernel],
+    kernel: KernelLike | Callable[[PyTree], KernelLike],
     logdensity: Model | LogDensity,
     draw_prior: Callable[[Array], PyTree],
     simulator: Callable[[Array, PyTree], PyTree],
@@ -139,10 +140,9 @@ def check_kernel(
     steps = whole_number("steps", steps)
     _check_false_alarm(false_alarm)
 
-    def kernel_for(data: PyTree) -> Any:
-        made = kernel(data) if callable(kernel) and not hasattr(kernel, "step") else kernel
-        protocol.require_kernel(made, "check_kernel")
-        return made
+    def kernel_for(data: PyTree) -> Kernel:
+        from_data = callable(kernel) and not isinstance(kernel, KernelLike)
+        return as_kernel(kernel(data) if from_data else kernel, "check_kernel")  # type: ignore[operator]
 
     def run_round(position: PyTree, key: Array) -> tuple[PyTree, Any]:
         keys = jax.random.split(key, steps + 1)
@@ -158,14 +158,16 @@ def check_kernel(
 
     def run_chain(key: Array) -> Any:
         keys = jax.random.split(key, rounds + 1)
-        path = jax.lax.scan(run_round, protocol.as_position(draw_prior(keys[0])), keys[1:])[1]
+        path = jax.lax.scan(run_round, as_position(draw_prior(keys[0])), keys[1:])[1]
         return jax.tree.map(lambda x: jnp.stack([x[0, 0], x[-1, 1]]), path[0]), path[1]
 
     def run(key: Array) -> Any:
         return jax.vmap(run_chain)(jax.random.split(key, chains))
 
     key = typed_key(key)
-    ends, densities = jax.device_get(set_up_program(run, key)(key))
+    ends, densities = jax.device_get(
+        native.or_plain(lambda: native.lower(run, (key,), cpu=on_cpu(), once=True)(key))
+    )
     if not np.isfinite(densities[:, 0, 0]).mean() > 0.99:
         raise ValueError(
             "logdensity is not finite at parameters from draw_prior and data from simulator. "
@@ -240,7 +242,7 @@ def check_model(
     density = jax.jit(jax.vmap(lambda p, data: _target(model, supports, data)(p), (0, None)))
     generator, ranks, troubled = host_generator(key), [], 0
     for number in range(simulations):
-        truth, data, init, run_key = batches.take(cases, number)
+        truth, data, init, run_key = take(cases, number)
         # A start at the truth would flatter a sampler that is stuck, so it is the last resort.
         if not np.isfinite(density(batches.one_chain(init), data)).all():
             init = truth

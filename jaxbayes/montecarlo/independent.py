@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.montecarlo import batches, weights
+from jaxbayes.core import batches, weights
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.results.fit import Fit
-from jaxbayes.results.problems import Problem, warn
+from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_model, require_scalar
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import host_generator, typed_key
+from jaxbayes.target.inputs import whole_number
 from jaxbayes.target.supports import mirror
-from jaxbayes.target.trees import Array, PyTree
 
 Propose = Callable[[Array], PyTree]
 
@@ -59,7 +61,7 @@ class _Proposals:
             supports = logdensity.supports if supports is None else supports
         self.supports = mirror(position, supports)
         leaves, structure = jax.tree.flatten(self.supports)
-        self.program = batches.compiled(
+        self.program = Program(
             _propose, logdensity, propose, log_proposal, (structure, tuple(leaves))
         )
         self.batch = batches.batch_size(self.program, np.uint32(0), *self.args)
@@ -112,7 +114,7 @@ def importance(
     fit = Fit(
         batches.one_chain(positions),
         stats={"logdensity": densities[None]},
-        problems=weights.weight_problems(ratios, shape, remedy),
+        problems=weight_problems(ratios, shape, remedy),
         supports=proposals.supports,
         log_weights=log_weights[None],
         method="importance",
@@ -171,7 +173,7 @@ def rejection(
         positions, densities, ratios = proposals(proposed, size)
         chosen = np.flatnonzero(ratios - log_bound > -generator.exponential(size=size))
         chosen = chosen[: draws - accepted]
-        kept.append(batches.take((positions, densities), chosen))
+        kept.append(take((positions, densities), chosen))
         accepted += len(chosen)
         proposed += size if accepted < draws else int(chosen[-1]) + 1
         rounding = 16 * np.finfo(densities.dtype).eps * (1 + abs(log_bound) + np.abs(densities))
@@ -212,7 +214,7 @@ def resample(key: Array, fit: Fit, *, draws: int | None = None) -> Fit:
     count = round(weights.effective_size(fit.log_weights)) if draws is None else draws
     generator = host_generator(key)
     chosen = weights.systematic(generator, fit.log_weights, whole_number("draws", count))
-    positions, stats = batches.take(batches.pooled((fit.draws, fit.stats)), chosen[None])
+    positions, stats = take(batches.pooled((fit.draws, fit.stats)), chosen[None])
     return replace(
         fit,
         draws=positions,

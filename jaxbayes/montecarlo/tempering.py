@@ -13,8 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.kernels import Kernel, hmc, protocol
-from jaxbayes.montecarlo import batches, weights
+from jaxbayes.core import batches, weights
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.kernels import Kernel, hmc
+from jaxbayes.kernels.contract import KernelLike, as_kernel
 from jaxbayes.montecarlo.population import Population
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn
@@ -22,9 +26,7 @@ from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_model, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator, typed_key
 from jaxbayes.target.supports import mirror
-from jaxbayes.target.trees import Array, PyTree
 
 _MOST_TEMPERATURES = 1000
 _MOST_STEPS = 100
@@ -55,14 +57,6 @@ class Path:
         return Target(tempered, None, jax.tree.unflatten(self.structure, self.supports))
 
 
-@dataclass(frozen=True)
-class _WithoutData:
-    function: LogDensity
-
-    def __call__(self, position: PyTree, data: PyTree) -> Array:
-        return self.function(position)
-
-
 def _increment(ratios: np.ndarray, most: float, fraction: float) -> float:
     """The rise in β, up to `most`, that leaves this fraction of the effective sample size."""
     ratios = ratios[np.isfinite(ratios)]
@@ -81,7 +75,7 @@ def _columns(positions: PyTree) -> np.ndarray:
     return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], 1).astype(float)
 
 
-def _memory(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def _autocorrelation(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """For each column, the correlation between being above the median before and after."""
     before, after = (x > np.median(x, 0) for x in (before, after))
     spread = before.std(0) * after.std(0)
@@ -101,9 +95,9 @@ def temper(
     ess_fraction: float = 0.7,
 ) -> Fit:
     """Carry draws from the path's start to its end. Problems are listed, not warned of."""
-    generator, count = host_generator(key), batches.count_of(positions)
-    ends, dtype = batches.compiled(Path.ends, path), jax.dtypes.canonicalize_dtype(float)
-    batch = batches.batch_size(ends, batches.take(positions, 0), data)
+    generator, count = host_generator(key), count_of(positions)
+    ends, dtype = Program(Path.ends, path), jax.dtypes.canonicalize_dtype(float)
+    batch = batches.batch_size(ends, take(positions, 0), data)
     population = Population(kernel, path, batch, generator)
 
     def evaluate(positions: PyTree) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +110,7 @@ def temper(
         return end, np.where(end > -np.inf, end.astype(float) - np.nan_to_num(start), -np.inf)
 
     densities, ratios = evaluate(positions)
-    beta, log_evidences, temperatures, total_steps, memory = 0.0, np.zeros(chains), 0, 0, []
+    beta, log_evidences, temperatures, total_steps, correlations = 0.0, np.zeros(chains), 0, 0, []
     if not np.isfinite(ratios.reshape(chains, -1)).any(1).all():
         raise ValueError(
             f"The density is zero or NaN at {np.sum(ratios == -np.inf)} of {count} starting "
@@ -139,13 +133,13 @@ def temper(
                 for n, row in enumerate(log_weights)
             ]
         )
-        positions = batches.take(positions, chosen)
+        positions = take(positions, chosen)
         population.restart(positions, (np.asarray(beta, dtype), data))
         before, last = np.column_stack([ratios[chosen], _columns(positions)]), 1.0
         for step in range(steps or _MOST_STEPS):
             positions = population.step()
             densities, ratios = evaluate(positions)
-            kept = _memory(before, np.column_stack([ratios, _columns(positions)]))
+            kept = _autocorrelation(before, np.column_stack([ratios, _columns(positions)]))
             # Particles never forget which of two far modes they are in, so a plateau is enough.
             gain, last = last - kept[1:].mean(), kept[1:].mean()
             if not steps and step >= 2 and kept[0] < 0.15 and (last < 0.1 or gain < 0.005):
@@ -153,7 +147,7 @@ def temper(
             if not steps and step >= 20 and gain < 0.001 and kept[0] < 0.6:
                 break
         total_steps += step + 1
-        memory.append(kept[0])
+        correlations.append(kept[0])
 
     value, error = weights.log_mean(log_evidences) if chains > 1 else (log_evidences[0], math.nan)
     # Few chains make the error itself uncertain: widen it to the sd of Student's t.
@@ -165,7 +159,7 @@ def temper(
     return Fit(
         draws,
         stats={"logdensity": densities},
-        problems=_problems(error, float(np.median(memory)), _columns(positions), chains),
+        problems=_problems(error, float(np.median(correlations)), _columns(positions), chains),
         supports=jax.tree.unflatten(path.structure, path.supports),
         log_weights=np.repeat(log_evidences[:, None], count // chains, 1),
         method="smc",
@@ -178,7 +172,7 @@ def temper(
     )
 
 
-def _problems(error: float, memory: float, values: np.ndarray, chains: int) -> list[Problem]:
+def _problems(error: float, correlation: float, values: np.ndarray, chains: int) -> list[Problem]:
     problems = []
     remedy = "Take more draws or steps, or use a kernel that mixes better."
     means = values.reshape(chains, -1, values.shape[1]).mean(1)
@@ -189,7 +183,7 @@ def _problems(error: float, memory: float, values: np.ndarray, chains: int) -> l
             f"rest on a few particles. {remedy}"
         )
         problems.append(Problem("smc_chains", message))
-    if memory > 0.9:
+    if correlation > 0.9:
         message = f"The kernel hardly moves the particles, so they are mostly copies. {remedy}"
         problems.append(Problem("stuck", message))
     return problems
@@ -217,13 +211,15 @@ def from_proposal(
             )
         log_proposal = model.log_prior
     index = np.arange(count, dtype=np.uint32)
-    positions = batches.map_draws(batches.compiled(_draw, propose), index, typed_key(key))
-    first = batches.take(positions, 0)
+    positions = batches.map_draws(Program(_draw, propose), index, typed_key(key))
+    first = take(positions, 0)
     if isinstance(model, Model):
         check_model(model, first, data)
         supports = model.supports if supports is None else supports
     leaves, structure = jax.tree.flatten(mirror(first, supports))
-    return Path(_WithoutData(log_proposal), model, structure, tuple(leaves)), positions
+    return Path(
+        lambda position, data: log_proposal(position), model, structure, tuple(leaves)
+    ), positions
 
 
 def smc(
@@ -234,7 +230,7 @@ def smc(
     *,
     data: PyTree = None,
     supports: PyTree = None,
-    kernel: Kernel | None = None,
+    kernel: KernelLike | None = None,
     chains: int = 8,
     draws: int = 2000,
     steps: int | None = None,
@@ -263,15 +259,14 @@ def smc(
     >>> round(fit.estimates["log_evidence"], 1)  # log N(2 | 0, √2)
     -2.3
     """
-    kernel = hmc() if kernel is None else kernel
-    protocol.require_kernel(kernel, "smc")
+    kernel = as_kernel(hmc() if kernel is None else kernel, "smc")
     if not 0 < ess_fraction < 1:
         raise ValueError(f"ess_fraction must be between 0 and 1, but it is {ess_fraction}.")
     count = whole_number("chains", chains) * whole_number("draws", draws, 10)
     steps = None if steps is None else whole_number("steps", steps)
     data = jax.device_put(prepare_data(data))
     path, positions = from_proposal(key, model, propose, log_proposal, data, supports, count)
-    protocol.check(kernel, batches.take(positions, 0), path((0.0, data)).supports)
+    kernel.validate(take(positions, 0), path((0.0, data)).supports)
     fit = temper(
         key,
         path,

@@ -1,5 +1,6 @@
 """Any Flax NNX network made Bayesian: `fit` it, and predict with honest uncertainty."""
 
+import jaxbayes.nn.versions  # noqa: F401
 from jaxbayes.nn import metrics
 from jaxbayes.nn.architectures.bert import Bert, BertClassifier
 from jaxbayes.nn.architectures.lstm import LSTM
@@ -12,10 +13,9 @@ from jaxbayes.nn.methods.laplace import Laplace
 from jaxbayes.nn.methods.optimization import MAP, Ensemble
 from jaxbayes.nn.methods.stochastic import SGHMC, SGLD
 from jaxbayes.nn.methods.variational import VI
-from jaxbayes.nn.posterior import Posterior
+from jaxbayes.nn.posterior import Posterior, load
 from jaxbayes.nn.predictions import Classification, Regression
 from jaxbayes.nn.priors import Prior
-from jaxbayes.nn.saving import load
 
 __all__ = [
     "LSTM",

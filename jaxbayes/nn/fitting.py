@@ -8,7 +8,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import key_words
+from jaxbayes.core.storage import PathLike
 from jaxbayes.nn import tracing
 from jaxbayes.nn.methods.base import Method, Runner, Solution
 from jaxbayes.nn.methods.full_batch import MCLMC, NUTS
@@ -16,14 +18,12 @@ from jaxbayes.nn.methods.laplace import Laplace
 from jaxbayes.nn.methods.optimization import FULL_BATCH_WORK, MAP, Ensemble
 from jaxbayes.nn.methods.stochastic import SGHMC, SGLD
 from jaxbayes.nn.methods.variational import VI
-from jaxbayes.nn.objective import Objective
+from jaxbayes.nn.objective import LogPosterior
 from jaxbayes.nn.posterior import Posterior
 from jaxbayes.nn.predictor import Predictor
 from jaxbayes.nn.priors import LogPrior, Prior
 from jaxbayes.nn.task import Task, prepare, working
 from jaxbayes.results.problems import Problem, warn
-from jaxbayes.results.storage import PathLike
-from jaxbayes.target.keys import key_words
 
 _METHODS = {m.__name__.lower(): m for m in (MCLMC, NUTS, SGHMC, SGLD, VI, Laplace, Ensemble, MAP)}
 
@@ -142,7 +142,7 @@ def _poor_fit(solution: Solution) -> list[Problem]:
     objective, data = solution.task.objective, solution.task.data
     size = min(tracing.rows_at_once(objective.forward.widest(), data.size), data.size)
     rows = jax.tree.map(lambda a: a[:size], data.rows)
-    program = compiled(Objective.log_likelihood, objective)
+    program = Program(LogPosterior.log_likelihood, objective)
     ends = solution.positions[:, -1] if solution.center is None else solution.center[None]
     scores = np.array([program(working(end), data._replace(rows=None), rows) for end in ends])
     if not (np.isfinite(scores).all() and np.isfinite(solution.positions).all()):

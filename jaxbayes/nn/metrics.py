@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbayes.core.extras import require
 from jaxbayes.nn.inputs import numbers, read_labels, require_finite
-from jaxbayes.results.extras import require
 from jaxbayes.results.problems import printable
 from jaxbayes.target.inputs import whole_number
 

@@ -1,7 +1,7 @@
 """The log posterior that every method works on.
 
 A position is one vector: the Bayesian weights in units of their prior, then the log of each
-learned noise level. `Objective` is the static half of the problem and `Data` holds its arrays.
+learned noise level. `LogPosterior` is the static half of the problem and `Data` holds its arrays.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class Data(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
+class LogPosterior:
     forward: Forward
     likelihood: Likelihood
     learn_scale: bool

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
-from jaxbayes.nn import metrics, predictions
+from jaxbayes.core.storage import PathLike
+from jaxbayes.nn import metrics, predictions, saving
 from jaxbayes.nn.likelihoods import Normal
 from jaxbayes.nn.predictions import Classification, Regression
 from jaxbayes.nn.predictor import Predictor
 from jaxbayes.results.problems import Problem
-from jaxbayes.results.storage import PathLike
 
 
 def _all_draws(groups: Iterator[Any]) -> list[np.ndarray]:
@@ -118,9 +119,7 @@ class Posterior:
 
     def save(self, path: PathLike) -> None:
         """Write one file, atomically, that `nn.load` reads. It holds no training row."""
-        from jaxbayes.nn import saving
-
-        saving.save(self, path)
+        saving.write(path, self._predictor, self.method, self.stats, self.problems)
 
     def __repr__(self) -> str:
         chains, draws, size = self._predictor.weights.shape
@@ -138,3 +137,12 @@ class Posterior:
             logs = predictions.log_predictive([Normal(mean, std)], targets[rows], counts[rows])
             parts.append((logs, mean.mean(0), predictions.cumulative(mean, std, targets[rows])))
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def load(path: PathLike, module: nnx.Module | None = None) -> Posterior:
+    """Read what `Posterior.save` wrote.
+
+    `MLP`, `LSTM` and `Transformer` are rebuilt from the file. For any other network pass a
+    `module` of the same architecture; its own weights are not used.
+    """
+    return Posterior(*saving.read(path, module))

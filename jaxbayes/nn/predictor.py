@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core.batches import padded
+from jaxbayes.core.compile import Program
 from jaxbayes.nn import inputs as reading
 from jaxbayes.nn import tracing
 from jaxbayes.nn.likelihoods import Classes, Likelihood, Normal
@@ -30,22 +31,23 @@ class Predictor:
     weights: np.ndarray  # (chains, draws, Bayesian weights)
     log_noise: np.ndarray  # (chains, draws, outputs)
     center: np.ndarray | None  # the weights around which the network is linearised, if it is
-    _outline: str = dataclasses.field(init=False)
-    _x64: bool = dataclasses.field(init=False)
+    _fitted: Forward = dataclasses.field(init=False)
+    _settings: tuple[Any, Any] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_x64", jax.dtypes.canonicalize_dtype(float) == np.float64)
-        object.__setattr__(self, "_outline", self._present_outline())
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        object.__setattr__(self, "_settings", settings)
+        object.__setattr__(self, "_fitted", self._present())
 
-    def _present_outline(self) -> str:
-        coding = self.coding
-        with jax.enable_x64(self._x64):
+    def _present(self) -> Forward:
+        coding, (x64, precision) = self.coding, self._settings
+        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
             inputs = reading.convert(coding.example, coding.input_units, coding.dtype)
-            return Forward.of(self.network, inputs).outline
+            return Forward.of(self.network, inputs)
 
     def require_unchanged(self) -> None:
         """The draws mean nothing under another function."""
-        if self._present_outline() != self._outline:
+        if not self._present().computes_as(self._fitted):
             raise ValueError(
                 f"{type(self.module).__name__} no longer computes the function that was fitted: "
                 "a global, a closure or other state that it reads has changed. Restore that "
@@ -82,12 +84,12 @@ class Predictor:
         group = min(
             len(weights), tracing.rows_at_once(max(size * forward.widest(), weights.shape[1]), 64)
         )
-        program = compiled(_distributions, forward, self.likelihood)
+        program = Program(_distributions, forward, self.likelihood)
         fixed, center = jax.device_put((self.fixed, self.center))
         shift, scale = self.coding.target_units
 
         def groups(features: Any, rows: slice) -> Iterator[Any]:
-            for draws, real in tracing.batches((weights, log_noise), group):
+            for draws, real in padded((weights, log_noise), group):
                 result = program(*draws, center, fixed, features)
                 parts = [np.asarray(a, np.float64)[:real, : rows.stop - rows.start] for a in result]
                 bad = np.isnan(parts[0]) if len(parts) == 1 else ~np.isfinite(parts[0] + parts[1])
@@ -101,8 +103,8 @@ class Predictor:
                 else:
                     yield Classes(parts[0])
 
-        staged = compiled(Forward.features, forward) if forward.staged else None
-        for index, (batch, real) in enumerate(tracing.batches(inputs, size)):
+        staged = Program(Forward.features, forward) if forward.staged else None
+        for index, (batch, real) in enumerate(padded(inputs, size)):
             if staged:
                 batch = staged(fixed, batch)
             rows = slice(index * size, index * size + real)

@@ -9,17 +9,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core import storage
+from jaxbayes.core.compile import Program
 from jaxbayes.nn import network
 from jaxbayes.nn.architectures.lstm import LSTM
 from jaxbayes.nn.architectures.mlp import MLP
 from jaxbayes.nn.architectures.transformer import Transformer
 from jaxbayes.nn.inputs import Units, convert
 from jaxbayes.nn.likelihoods import Likelihood
-from jaxbayes.nn.posterior import Posterior
 from jaxbayes.nn.predictor import Predictor
 from jaxbayes.nn.task import Coding, working
-from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
 
 _VERSION = 1
@@ -35,8 +34,14 @@ _ACTIVATIONS = {
 }
 
 
-def save(posterior: Posterior, path: storage.PathLike) -> None:
-    predictor = posterior._predictor
+def write(
+    path: storage.PathLike,
+    predictor: Predictor,
+    method: str,
+    stats: dict[str, np.ndarray],
+    problems: list[Problem],
+) -> None:
+    """Store the parts of a posterior."""
     predictor.require_unchanged()
     coding = predictor.coding
     tree = {
@@ -55,19 +60,17 @@ def save(posterior: Posterior, path: storage.PathLike) -> None:
         "log_noise": predictor.log_noise,
         "center": predictor.center,
         "fingerprint": _fingerprint(predictor),
-        "method": posterior.method,
-        "stats": posterior.stats,
-        "problems": [[problem.kind, str(problem)] for problem in posterior.problems],
+        "method": method,
+        "stats": stats,
+        "problems": [[problem.kind, str(problem)] for problem in problems],
     }
     storage.write(path, "nn", _VERSION, tree)
 
 
-def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
-    """Read what `Posterior.save` wrote.
-
-    `MLP`, `LSTM` and `Transformer` are rebuilt from the file. For any other network pass a
-    `module` of the same architecture; its own weights are not used.
-    """
+def read(
+    path: storage.PathLike, module: nnx.Module | None
+) -> tuple[Predictor, str, dict[str, np.ndarray], list[Problem]]:
+    """What `write` was given. `module` is needed unless the architecture is one of ours."""
     _, tree = storage.read(path, "nn", _VERSION)
     with storage.interpreting(path):
         name, stored = tree["architecture"], _checked_leaves(tree)
@@ -113,7 +116,7 @@ def load(path: storage.PathLike, module: nnx.Module | None = None) -> Posterior:
             f"The module has the weights' shapes, but with them it computes another function than "
             f"the {name} saved in {path}. Check its activations and other settings."
         )
-    return Posterior(predictor, method, stats, problems)
+    return predictor, method, stats, problems
 
 
 def _checked_leaves(tree: Any) -> list[tuple[str, tuple[int, ...]]]:
@@ -179,5 +182,5 @@ def _fingerprint(predictor: Predictor) -> np.ndarray:
     plain = [unit and Units.identity() for unit in coding.input_units]
     inputs = convert(jax.tree.unflatten(structure, made_up), plain, coding.dtype)
     weights = net.unflatten(working(predictor.weights[0, 0]))
-    program = compiled(network.Network.__call__, net)
+    program = Program(network.Network.__call__, net)
     return np.asarray(program(weights, predictor.fixed, inputs)).ravel()[:4096]

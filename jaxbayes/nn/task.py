@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core.batches import padded
+from jaxbayes.core.compile import Program
 from jaxbayes.nn import inputs as reading
 from jaxbayes.nn import likelihoods, network, priors, tracing
 from jaxbayes.nn.inputs import Units
-from jaxbayes.nn.objective import Data, Objective, Rows
+from jaxbayes.nn.objective import Data, LogPosterior, Rows
 from jaxbayes.nn.tracing import Forward
 
 _MOST_FEATURES = 2**28  # values; beyond this the fixed part of a network is recomputed
@@ -31,7 +32,7 @@ class Coding(NamedTuple):
 
 
 class Task(NamedTuple):
-    objective: Objective
+    objective: LogPosterior
     data: Data
     start: np.ndarray  # the module's own weights, as a position
     trained: bool  # whether those weights have been trained
@@ -113,7 +114,7 @@ def prepare(
     data = Data(rows, fixed, *map(working, (mean, scale, log_unit, stride)))
     flat = family.name == "gaussian" and shape[-1] == 1
     return Task(
-        Objective(forward, family, gaussian.learn_scale, custom),
+        LogPosterior(forward, family, gaussian.learn_scale, custom),
         data,
         working(start),
         network.looks_trained(net.weights, weights),
@@ -225,10 +226,10 @@ def _outputs(
     forward: Forward, weights: Any, fixed: Any, features: Any, order: np.ndarray
 ) -> np.ndarray:
     """The module's own outputs for the first batch, having checked them for every row."""
-    program = compiled(Forward.outputs, forward)
+    program = Program(Forward.outputs, forward)
     size = tracing.rows_at_once(forward.widest(), len(order))
     first = None
-    for index, (batch, real) in enumerate(tracing.batches(features, size)):
+    for index, (batch, real) in enumerate(padded(features, size)):
         outputs = np.asarray(program(weights, fixed, batch))[:real]
         bad = ~np.isfinite(outputs.reshape(real, -1)).all(axis=1)
         if bad.any():

@@ -7,18 +7,15 @@ under a Bayesian head. It is computed once for each row, and not once for each g
 import dataclasses
 import functools
 import math
-import zlib
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core.batches import BATCH_VALUES, map_batches
+from jaxbayes.core.compile import Program, Traced, cached, trace
 from jaxbayes.nn.network import Arrays, Network
-from jaxbayes.target.identity import ProgramCache, checksum
 
-_TRACES = ProgramCache()
 _MANY_ROWS = 37  # unlike any likely width
 
 
@@ -32,15 +29,31 @@ class Forward:
 
     @classmethod
     def of(cls, network: Network, inputs: Any) -> "Forward":
-        """Traced again only if the module, or a global or closure that it reads, has changed."""
-        arrays, structure = jax.tree.flatten(inputs)
-        rows = tuple((a.shape[1:], a.dtype.name) for a in arrays)
-        with _TRACES.entry(network, (structure, rows)) as entry:
-            if not entry:
-                trace = _Trace(network, structure, rows)
-                staged = 2 * _cost(trace.varying) < _cost(trace.equations)
-                entry["forward"] = cls(network, trace, staged)
-            return entry["forward"]
+        """What the network computes now, with the globals and closures that it reads."""
+        arrays = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in network.leaves]
+
+        def for_rows(count: int) -> Traced:
+            rows = jax.tree.map(
+                lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), inputs
+            )
+            return trace(network, *network.separate(arrays), rows)
+
+        def output_shape() -> tuple[int, ...]:
+            shape = for_rows(_MANY_ROWS).results.shape
+            if shape[:1] != (_MANY_ROWS,):
+                raise ValueError(
+                    f"For {_MANY_ROWS} rows of x the module returns shape {shape}. It must take a "
+                    "batch, and return one output for each row along the first axis."
+                )
+            return shape[1:]
+
+        one = for_rows(1)
+        found = _Trace(network, one, cached((one.computation, "rows"), output_shape))
+        return cls(network, found, 2 * _cost(found.varying) < _cost(found.equations))
+
+    def computes_as(self, other: "Forward") -> bool:
+        """Whether both have the same operations and constants."""
+        return self._trace.traced.same_as(other._trace.traced)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -62,11 +75,6 @@ class Forward:
         equations = trace.varying if self.staged and not whole else trace.equations
         made = [v for e in equations for v in e.outvars if v in trace.from_inputs]
         return max((math.prod(v.aval.shape) for v in made), default=1)
-
-    @property
-    def outline(self) -> str:
-        """A checksum of the operations and constants, which is the same in the next process."""
-        return self._trace.outline
 
     def order_of_use(self) -> list[int]:
         """Indices of the network's leaves, in the order that they are applied to the inputs."""
@@ -99,7 +107,7 @@ class Forward:
         if self.staged:
             trace = self._trace
             run = trace.part(
-                trace.weights + trace.fixed + trace.features, trace.rest, trace.closed.jaxpr.outvars
+                trace.weights + trace.fixed + trace.features, trace.rest, trace.jaxpr.outvars
             )
             outputs = jax.vmap(lambda row: run(*weights, *fixed, *row)[0])(features)
         else:
@@ -111,27 +119,11 @@ class Forward:
 class _Trace:
     """The equations for one row, sorted by what they depend on."""
 
-    def __init__(
-        self, network: Network, structure: Any, rows: tuple[tuple[tuple[int, ...], str], ...]
-    ) -> None:
-        arrays = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in network.leaves]
-        weights, fixed = network.separate(arrays)
-
-        def trace(count: int) -> Any:
-            inputs = [jax.ShapeDtypeStruct((count, *shape), dtype) for shape, dtype in rows]
-            inputs = jax.tree.unflatten(structure, inputs)
-            return jax.make_jaxpr(lambda *a: network(*a))(weights, fixed, inputs)
-
-        self.closed = trace(1)
-        shape = trace(_MANY_ROWS).out_avals[0].shape
-        if shape[:1] != (_MANY_ROWS,):
-            raise ValueError(
-                f"For {_MANY_ROWS} rows of x the module returns shape {shape}. It must take a "
-                "batch, and return one output for each row along the first axis."
-            )
-        self.output_shape: tuple[int, ...] = shape[1:]
-        jaxpr = self.closed.jaxpr
-        arguments, first_input = list(jaxpr.invars), len(weights) + len(fixed)
+    def __init__(self, network: Network, traced: Traced, output_shape: tuple[int, ...]) -> None:
+        self.traced, self.output_shape = traced, output_shape
+        self.jaxpr = jaxpr = traced.computation.jaxpr
+        weights, arguments = network.chosen, list(jaxpr.invars)[len(traced.constants) :]
+        first_input = len(network.leaves)
         self.weights, self.inputs = arguments[: len(weights)], arguments[first_input:]
         self.fixed = arguments[len(weights) : first_input]
         self.equations = list(jaxpr.eqns)
@@ -145,36 +137,10 @@ class _Trace:
         self.features = list(dict.fromkeys(v for v in needed if v in once))
 
     def part(self, arguments: list[Any], equations: list[Any], results: Any) -> Any:
-        jaxpr = self.closed.jaxpr.replace(invars=arguments, eqns=equations, outvars=list(results))
-        return core.jaxpr_as_fun(self.closed.replace(jaxpr=jaxpr))
-
-    @functools.cached_property
-    def outline(self) -> str:
-        return f"checksum {zlib.crc32(repr(_described(self.closed)).encode()):08x}"
-
-
-def _described(value: Any) -> Any:
-    """A jaxpr, or an option of one of its equations, as plain values without any address."""
-    if isinstance(value, tuple | list):
-        return [_described(part) for part in value]
-    if isinstance(value, core.Literal):
-        return checksum(value.val)
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return checksum(jax.random.key_data(value) if is_key else value)
-    if not hasattr(value, "eqns"):
-        return value if isinstance(value, int | float | str) else None
-    jaxpr = getattr(value, "jaxpr", value)
-    made = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
-    numbers = {variable: number for number, variable in enumerate(made)}
-
-    def used(atoms: Any) -> list[Any]:
-        return [_described(a) if isinstance(a, core.Literal) else numbers[a] for a in atoms]
-
-    steps = [
-        (e.primitive.name, used(e.invars), _described(sorted(e.params.items()))) for e in jaxpr.eqns
-    ]
-    return steps, used(jaxpr.outvars), _described(getattr(value, "consts", ()))
+        constants = self.traced.constants
+        inputs = [*self.jaxpr.invars[: len(constants)], *arguments]
+        jaxpr = self.jaxpr.replace(invars=inputs, eqns=equations, outvars=list(results))
+        return functools.partial(jax.core.eval_jaxpr, jaxpr, [], *constants)
 
 
 def _variables(atoms: Any) -> list[Any]:
@@ -208,21 +174,10 @@ def _cost(equations: Any) -> int:
     return total
 
 
-_BATCH_VALUES = 2**22  # of the widest array in one call: 16 MB in float32
-
-
 def rows_at_once(width: int, rows: int) -> int:
     """A batch size that bounds memory. It is a power of two, so that few sizes are compiled."""
-    limit = 2 ** int(math.log2(max(1, _BATCH_VALUES // width)))
+    limit = 2 ** int(math.log2(max(1, BATCH_VALUES // width)))
     return min(limit, 1024, max(16, 2 ** math.ceil(math.log2(rows))))
-
-
-def batches(tree: Any, size: int) -> Any:
-    """Yield (batch, number of real rows). The last batch repeats its last row to keep its shape."""
-    rows = len(jax.tree.leaves(tree)[0])
-    for start in range(0, rows, size):
-        index = np.minimum(np.arange(start, start + size), rows - 1)
-        yield jax.tree.map(lambda a, index=index: a[index], tree), min(size, rows - start)
 
 
 def all_features(forward: Forward, fixed: Arrays, inputs: Any) -> Any:
@@ -230,9 +185,5 @@ def all_features(forward: Forward, fixed: Arrays, inputs: Any) -> Any:
     if not forward.staged:
         return inputs
     size = rows_at_once(forward.widest(whole=True), len(jax.tree.leaves(inputs)[0]))
-    program = compiled(Forward.features, forward)
-    parts = [
-        [np.asarray(a)[:real] for a in program(fixed, batch)]
-        for batch, real in batches(inputs, size)
-    ]
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+    program = Program(Forward.features, forward)
+    return map_batches(lambda batch: program(fixed, batch), inputs, size)

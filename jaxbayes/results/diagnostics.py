@@ -49,10 +49,18 @@ def ess_mean(draws: np.ndarray) -> np.ndarray:
 
 
 def bfmi(energy: np.ndarray) -> np.ndarray:
-    """Each chain's energy Bayesian fraction of missing information, from (chains, draws)."""
-    energy = energy.astype(np.float64)
+    """Each chain's energy Bayesian fraction of missing information, from (chains, draws).
+
+    NaN, which a part of a mixture reports where it did not run, is passed over.
+    """
+    energy, ran = energy.astype(np.float64), ~np.isnan(energy)
     with np.errstate(all="ignore"):
-        return np.mean(np.diff(energy) ** 2, -1) / np.var(energy, -1, ddof=1)
+        centred = np.where(
+            ran, energy - np.nansum(energy, -1, keepdims=True) / ran.sum(-1, keepdims=True), 0
+        )
+        pairs = ran[:, 1:] & ran[:, :-1]
+        jumps = np.sum(np.diff(centred) ** 2, -1, where=pairs) / pairs.sum(-1)
+        return jumps * (ran.sum(-1) - 1) / np.sum(centred**2, -1)
 
 
 def _by_parameter(draws: np.ndarray) -> np.ndarray:

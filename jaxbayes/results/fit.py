@@ -3,21 +3,23 @@
 import functools
 import html
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbayes.results import diagnostics, storage
-from jaxbayes.results.extras import require
+from jaxbayes.adaptation.tuning import Tuning
+from jaxbayes.core import storage, weights
+from jaxbayes.core.extras import require
+from jaxbayes.core.trees import PyTree, named_leaves
+from jaxbayes.results import diagnostics, plots, problems
 from jaxbayes.results.problems import Problem, columns
 from jaxbayes.results.summary import Summary, summarise
 from jaxbayes.target.supports import decode, encode, resolve
-from jaxbayes.target.trees import PyTree, named_leaves
 
-_VERSION = 1
+_VERSION = 2
 _SCREENED = 2**15  # draws in all, from which R-hat is known to about 0.001
 _ARVIZ_NAMES = {
     "acceptance": "acceptance_rate",
@@ -88,8 +90,23 @@ class Fit:
         leaves = named_leaves(jax.tree.map(np.asarray, self.draws))
         if self.log_weights is None:
             return summarise(leaves, self._convergence, None)
-        weights = np.exp(np.asarray(self.log_weights, np.float64) - np.max(self.log_weights))
-        return summarise(leaves, None, weights / weights.sum())
+        shares = weights.normalise(self.log_weights).reshape(np.shape(self.log_weights))
+        return summarise(leaves, None, shares)
+
+    def tuning(self, part: int = 0) -> dict[str, Any]:
+        """The tuned `step_size` and `inverse_mass`, as in `nuts(**fit.tuning(), adapt=False)`.
+
+        `inverse_mass` is in unconstrained coordinates: a matrix, or a vector where it is diagonal.
+        Beyond 256 parameters it may be an object that only a kernel reads. In a combination, `part`
+        counts the kernels that have a step size, from the left.
+        """
+        tunings = (self._continuation or {}).get("tunings", [])
+        if not -len(tunings) <= part < len(tunings):
+            raise ValueError(
+                f"This fit by {self.method} holds {len(tunings)} tunings, and no part {part}. "
+                "They come from sample; a file of the first release gets them from extend."
+            )
+        return Tuning.options(tunings[part])
 
     def _title(self) -> str:
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
@@ -99,10 +116,10 @@ class Fit:
         return "\n".join([self._title(), repr(self.summary()), *(f"! {p}" for p in self.problems)])
 
     def _repr_html_(self) -> str:
-        problems = "".join(f"<li>{html.escape(problem)}</li>" for problem in self.problems)
+        items = "".join(f"<li>{html.escape(problem)}</li>" for problem in self.problems)
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
-            f"{self.summary()._repr_html_()}<ul>{problems}</ul></div>"
+            f"{self.summary()._repr_html_()}<ul>{items}</ul></div>"
         )
 
     def to_arviz(self) -> Any:
@@ -119,9 +136,8 @@ class Fit:
         if clash := {"chain", "draw"} & set(groups["posterior"]):
             raise ValueError(f'ArviZ keeps the name "{clash.pop()}" for an axis. Rename it.')
         if self.log_weights is not None:
-            total = np.cumsum(np.exp(self.log_weights - np.max(self.log_weights)), dtype=float)
-            chosen = np.searchsorted(total, (np.arange(total.size) + 0.5) * total[-1] / total.size)
-            chosen = np.random.default_rng(0).permutation(chosen)
+            generator, count = np.random.default_rng(0), self.log_weights.size
+            chosen = weights.systematic(generator, self.log_weights, count)
             groups = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[None, chosen], groups)
         groups = {name: _without_slashes(group) for name, group in groups.items() if group}
         with warnings.catch_warnings():
@@ -133,19 +149,19 @@ class Fit:
 
     def plot_trace(self, names: Names = None) -> Any:
         """A Matplotlib figure of each chain's path."""
-        return _plots().trace(self, names)
+        return plots.trace(self, names)
 
     def plot_rank(self, names: Names = None) -> Any:
         """A Matplotlib figure of each chain's ranks among all draws, flat when chains agree."""
-        return _plots().rank(self, names)
+        return plots.rank(self, names)
 
     def plot_pairs(self, names: Names = None) -> Any:
         """A Matplotlib figure of pairs of parameters, with divergent draws marked."""
-        return _plots().pairs(self, names)
+        return plots.pairs(self, names)
 
     def plot_forest(self, names: Names = None) -> Any:
         """A Matplotlib figure of medians and intervals."""
-        return _plots().forest(self, names)
+        return plots.forest(self, names)
 
     def save(self, path: storage.PathLike) -> None:
         """Write the fit to one file, atomically. `jaxbayes.load` reads it."""
@@ -153,6 +169,21 @@ class Fit:
         stored["problems"] = [[problem.kind, str(problem)] for problem in self.problems]
         stored["supports"] = [encode(s) for s in resolve(self.draws, self.supports)]
         storage.write(path, "fit", _VERSION, stored)
+
+
+def diagnosed(fit: Fit, found: Iterable[Problem] = (), *, sampled: bool = True) -> Fit:
+    """Give the fit of some Markov chains its problems, after those already `found`, and warn."""
+    leaves = named_leaves(fit.draws)
+    for name, dtype in (("diverging", bool), ("gradients", np.int32)):
+        fit.stats.setdefault(name, np.zeros(next(iter(leaves.values())).shape[:2], dtype))
+    nested = fit.superchains is not None
+    fit.problems = [
+        *found,
+        *problems.kernel_problems(leaves, fit.stats),
+        *problems.draw_problems(leaves, fit._screened(), sampled=sampled, nested=nested),
+    ]
+    problems.warn(fit.problems)
+    return fit
 
 
 def _without_slashes(group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -163,12 +194,6 @@ def _without_slashes(group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
             plain += "'"
         renamed[plain] = values
     return renamed
-
-
-def _plots() -> Any:
-    from jaxbayes.results import plots
-
-    return plots
 
 
 def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:

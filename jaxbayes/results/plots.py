@@ -3,23 +3,30 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from jaxbayes.results.extras import require
-from jaxbayes.target.trees import Array, element_name, named_leaves
+from jaxbayes.core import weights
+from jaxbayes.core.extras import require
+from jaxbayes.core.trees import Array, element_name, named_leaves
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from jaxbayes.results.fit import Fit
 
 Names = str | Sequence[str] | None
 
 _MOST_CHAINS = 8
 _MOST_POINTS = 4000
 _DIVERGENT = {"color": "tab:red", "zorder": 3, "label": "divergent"}
+
+
+class Draws(Protocol):
+    """What the plots read of a fit."""
+
+    draws: Any
+    stats: dict[str, np.ndarray]
+    log_weights: np.ndarray | None
 
 
 def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, Any]:
@@ -38,7 +45,7 @@ def _text(name: str) -> dict[str, Any]:
     }
 
 
-def _select(fit: "Fit", names: Names, most: int) -> tuple[dict[str, np.ndarray], str]:
+def _select(fit: Draws, names: Names, most: int) -> tuple[dict[str, np.ndarray], str]:
     """The (chains, draws) values of each chosen scalar, and a note on any that are left out."""
     leaves = {name: np.asarray(leaf) for name, leaf in named_leaves(fit.draws).items()}
     wanted = [] if names is None else [names] if isinstance(names, str) else list(names)
@@ -66,16 +73,15 @@ def _select(fit: "Fit", names: Names, most: int) -> tuple[dict[str, np.ndarray],
     return dict(chosen[:limit]), note
 
 
-def _equally_weighted(fit: "Fit") -> np.ndarray:
+def _equally_weighted(fit: Draws) -> np.ndarray:
     """Indices into the flattened draws, each as often as its weight asks."""
     chains, draws = next(iter(named_leaves(fit.draws).values())).shape[:2]
     if fit.log_weights is None:
         return np.arange(chains * draws)
-    total = np.cumsum(np.exp(fit.log_weights - np.max(fit.log_weights)), dtype=float)
-    return np.searchsorted(total, (np.arange(total.size) + 0.5) * total[-1] / total.size)
+    return np.sort(weights.systematic(np.random.default_rng(0), fit.log_weights, chains * draws))
 
 
-def _diverging(fit: "Fit") -> np.ndarray:
+def _diverging(fit: Draws) -> np.ndarray:
     """Indices into the flattened draws."""
     return np.flatnonzero(fit.stats.get("diverging", False))
 
@@ -106,7 +112,7 @@ def _chains_note(chains: int) -> str:
     return f"The first {_MOST_CHAINS} of {chains} chains" * (chains > _MOST_CHAINS)
 
 
-def trace(fit: "Fit", names: Names = None) -> "Figure":
+def trace(fit: Draws, names: Names = None) -> "Figure":
     """Each chain's histogram and path, with divergent draws marked below the path."""
     scalars, note = _select(fit, names, 10)
     figure, grid = _figure(len(scalars), 2, (9, 0.6 + 1.3 * len(scalars)), width_ratios=[1, 3])
@@ -135,7 +141,7 @@ def _colour(chain: int) -> str:
     return f"C{chain + (chain >= 3)}"
 
 
-def rank(fit: "Fit", names: Names = None) -> "Figure":
+def rank(fit: Draws, names: Names = None) -> "Figure":
     """A histogram of each chain's ranks among all draws, which is flat when the chains agree."""
     scalars, note = _select(fit, names, 12)
     chains, draws = next(iter(scalars.values())).shape
@@ -165,7 +171,7 @@ def rank(fit: "Fit", names: Names = None) -> "Figure":
     return _finish(figure, note, _chains_note(chains))
 
 
-def pairs(fit: "Fit", names: Names = None) -> "Figure":
+def pairs(fit: Draws, names: Names = None) -> "Figure":
     """Each pair of parameters against each other, with divergent draws in red."""
     scalars, note = _select(fit, names, 5)
     size, labels = len(scalars), list(scalars)
@@ -194,7 +200,7 @@ def pairs(fit: "Fit", names: Names = None) -> "Figure":
     return _finish(figure, note)
 
 
-def forest(fit: "Fit", names: Names = None) -> "Figure":
+def forest(fit: Draws, names: Names = None) -> "Figure":
     """Each parameter's median, with its central 50% and 90% intervals."""
     scalars, note = _select(fit, names, 50)
     figure, [[axes]] = _figure(1, 1, (7, 1.2 + 0.25 * len(scalars)))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxbayes.core import weights
+from jaxbayes.core.trees import element_name
 from jaxbayes.results import diagnostics
-from jaxbayes.target.trees import element_name
 
 
 class SamplingWarning(UserWarning):
@@ -158,22 +159,28 @@ def kernel_problems(
         )
     if "logdensity" in stats:
         values = stats["logdensity"]
-        if (gap := np.spacing(np.median(abs(values)))) > 0.2:
+        if (outside := ~np.isfinite(values)).any():
+            yield Problem(
+                "not_finite",
+                f"The log-density is not finite at {outside.sum()} of {outside.size} draws, so "
+                "they are not from the posterior. Check the start, the supports and the data.",
+            )
+        elif (gap := np.spacing(np.median(abs(values)))) > 0.2:
             yield Problem(
                 "precision",
                 f"The log-density is near {np.median(values):.3g}, where {values.dtype} rounds it "
                 f"by {gap:.2g}, so acceptance decisions are noisy and may be biased. Drop constant "
                 'terms, or call jax.config.update("jax_enable_x64", True) first.',
             )
-    if "energy" in stats and stats["energy"].shape[1] >= 100:
-        low = (fraction := diagnostics.bfmi(stats["energy"])) < 0.3
-        if low.any():
-            yield Problem(
-                "bfmi",
-                f"E-BFMI is below 0.3 in {low.sum()} of {len(low)} chains, at worst "
-                f"{np.nanmin(fraction):.2f}, so the tails may be unexplored. Try a non-centred "
-                "form of the model, or priors with lighter tails.",
-            )
+    energies = [value for name, value in stats.items() if name.split(".")[-1] == "energy"]
+    fractions = [diagnostics.bfmi(energy) for energy in energies if energy.shape[1:] >= (100,)]
+    if fractions and (low := (fraction := np.fmin.reduce(fractions)) < 0.3).any():
+        yield Problem(
+            "bfmi",
+            f"E-BFMI is below 0.3 in {low.sum()} of {len(low)} chains, at worst "
+            f"{np.nanmin(fraction):.2f}, so the tails may be unexplored. Try a non-centred "
+            "form of the model, or priors with lighter tails.",
+        )
 
 
 def _where_divergent(leaves: Mapping[str, np.ndarray], diverging: np.ndarray) -> str:
@@ -195,3 +202,22 @@ def _where_divergent(leaves: Mapping[str, np.ndarray], diverging: np.ndarray) ->
         return ""
     side = "small" if below[index] > 0.5 else "large"
     return f", mostly where {_Elements(leaves)[index]} is {side}"
+
+
+def weight_problems(log_weights: np.ndarray, shape: float, remedy: str) -> list[Problem]:
+    """What is wrong with estimates from these weights."""
+    count, size = log_weights.size, weights.effective_size(log_weights)
+    if weights.is_heavy(log_weights, shape):
+        limit = weights.pareto_limit(count)
+        message = (
+            f"The importance weights have k̂ = {shape:.2f}, above {limit:.2f}, "
+            f"so a few draws decide every estimate and its error is understated. {remedy}"
+        )
+        return [Problem("pareto_k", message)]
+    if size < 100:
+        message = (
+            f"The {count} weighted draws are worth {size:.0f} independent ones, so estimates are "
+            f"rough. Take more draws. {remedy}"
+        )
+        return [Problem("ess", message)]
+    return []

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxbayes.core.trees import element_names
 from jaxbayes.results import diagnostics
 from jaxbayes.results.problems import columns, printable
-from jaxbayes.target.trees import element_names
 
 _SHOWN = 60  # rows printed before the middle of a table is left out
 _LEVELS = {"q5": 0.05, "median": 0.5, "q95": 0.95}

@@ -5,24 +5,40 @@ disk the folder holds a state whose draws are all there. If a file is damaged la
 back to the newest state that is whole, and recomputes the rest.
 """
 
+import contextlib
 import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxbayes.results import problems, storage
-from jaxbayes.run.settings import require_same
+from jaxbayes.core import storage
+from jaxbayes.results import problems
+from jaxbayes.run import identity
 
-_VERSION = 1
+_VERSION, _DRAWS_VERSION = 2, 1
 _OURS = re.compile(r"(state-\d+|draws-\d+-\d+)\.jb|\..*")
 
 
 class Checkpoint:
-    """Saves and restores plain trees. Only the first host writes."""
+    """Saves and restores plain trees. As a context, it lets go of the folder at the end."""
 
-    def __init__(self, path: storage.PathLike, settings: dict[str, Any], writes: bool) -> None:
-        self._folder, self._settings, self._writes = Path(path).expanduser(), settings, writes
+    def __init__(
+        self,
+        path: storage.PathLike,
+        settings: dict[str, Any],
+        state: Callable[[], Any],
+        writes: bool,
+    ) -> None:
+        """`state()` is what a save holds. Of the hosts that share a run, one `writes`."""
+        from filelock import FileLock
+
+        if "://" in str(path):
+            raise ValueError(f"checkpoint is {path}, but it must be a local or a mounted folder.")
+        self._folder, self._settings = Path(path).expanduser(), settings
+        self._state, self._writes = state, writes
+        remedy = "Repeat the original call, or name a new checkpoint folder."
+        self.subject = f"The checkpoint {self._folder}", remedy
         self._pieces: list[list[int]] = []
         self._last: Path | None = None
         self._began = self._due = time.monotonic()
@@ -33,7 +49,26 @@ class Checkpoint:
             raise ValueError(
                 f"{folder} exists and is not a checkpoint. Name a new or an empty folder."
             )
-        folder.mkdir(parents=True, exist_ok=True)
+        self._found, self._lock = self._states(), FileLock(folder / ".lock", blocking=False)
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def claim(self) -> None:
+        """Become the folder's only writer. A finished run never does, so it may be read-only."""
+        if not self._writes or self._lock.is_locked:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(TimeoutError):
+            self._lock.acquire()
+        if not self._lock.is_locked or self._states() != self._found:
+            raise RuntimeError(
+                f"The checkpoint {self._folder} is in use by another run. Wait for that to end, "
+                "or name another folder. Nothing was changed."
+            )
 
     def _states(self) -> list[Path]:
         return sorted(self._folder.glob("state-*.jb"), key=lambda file: -int(file.stem[6:]))
@@ -44,15 +79,14 @@ class Checkpoint:
     def restore(self, take_draws: Callable[[int, int, Any], None]) -> Any:
         """The newest whole state, or None for a new run. Its draws go to `take_draws`."""
         damage: list[Exception] = []
-        for file in self._states():
+        for file in self._found:
             try:
                 saved = storage.read(file, "checkpoint state", _VERSION)[1]
-                remedy = "Repeat the original call, or name a new checkpoint folder."
-                require_same(
-                    saved["settings"], self._settings, f"The checkpoint {self._folder}", remedy
-                )
+                identity.require_same(saved["settings"], self._settings, *self.subject)
                 for first, end in saved["pieces"]:
-                    piece = storage.read(self._piece(first, end), "checkpoint draws", _VERSION)[1]
+                    piece = storage.read(
+                        self._piece(first, end), "checkpoint draws", _DRAWS_VERSION
+                    )[1]
                     take_draws(first, end, piece)
             except (storage.DamagedFileError, FileNotFoundError) as error:
                 damage.append(error)
@@ -72,18 +106,18 @@ class Checkpoint:
     def due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def save(self, step: int, state: Any, rows: int, draws: Callable[[int, int], Any]) -> None:
-        """Store `state` at `step`, and those of the first `rows` draws that are not stored yet."""
+    def save(self, step: int, rows: int, draws: Callable[[int, int], Any]) -> None:
+        """Store the state at `step`, and those of the first `rows` draws not yet stored."""
+        started, pieces, state = time.monotonic(), self._pieces, self._state()
         if not self._writes:
             return
-        started, pieces = time.monotonic(), self._pieces
         if (first := pieces[-1][1] if pieces else 0) < rows:
             storage.write(
-                self._piece(first, rows), "checkpoint draws", _VERSION, draws(first, rows)
+                self._piece(first, rows), "checkpoint draws", _DRAWS_VERSION, draws(first, rows)
             )
             pieces = [*pieces, [first, rows]]
         file = self._folder / f"state-{step:012d}.jb"
-        saved = {"settings": self._settings, "pieces": pieces, "state": state}
+        saved = {"settings": identity.stored(self._settings), "pieces": pieces, "state": state}
         storage.write(file, "checkpoint state", _VERSION, saved)
         if file != self._last:
             used = {file, self._last, *(self._piece(*piece) for piece in pieces)}

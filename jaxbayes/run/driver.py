@@ -1,43 +1,35 @@
-"""Run a kernel from given starts: the driver as the models and the networks use it."""
+"""Assemble a run and carry it out, for `sample`, `extend`, the models and the networks."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxbayes.adaptation import warmup as adaptation
-from jaxbayes.kernels.protocol import Kernel, require_kernel
-from jaxbayes.results.storage import PathLike
-from jaxbayes.run import native, settings
+from jaxbayes.adaptation import schedule
+from jaxbayes.adaptation.schedule import Warmup
+from jaxbayes.core import batches, native
+from jaxbayes.core.backend import float_dtype, full_precision
+from jaxbayes.core.compile import Program
+from jaxbayes.core.keys import key_words
+from jaxbayes.core.placement import Placement
+from jaxbayes.core.storage import PathLike
+from jaxbayes.core.trees import Array, PyTree, count_of, take, to_host
+from jaxbayes.kernels.contract import Kernel
+from jaxbayes.kernels.program import ChainProgram, Job
+from jaxbayes.results.problems import warn
+from jaxbayes.run import identity, legacy, starts
 from jaxbayes.run.checkpoint import Checkpoint
 from jaxbayes.run.loop import Loop, Moment
-from jaxbayes.run.placement import Placement, chain_of, stack, to_host
+from jaxbayes.run.memory import require_room
 from jaxbayes.run.progress import ProgressBar
-from jaxbayes.run.stepping import Stepper, pack
-from jaxbayes.target import Target
+from jaxbayes.run.stepping import Stepper
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.identity import ProgramCache
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import key_words
-from jaxbayes.target.trees import PyTree
-
-PROGRAMS = ProgramCache()
-
-
-class Run(NamedTuple):
-    """NumPy arrays. `draws` and `stats` lead with (chains, draws), and `states` with chains."""
-
-    draws: PyTree
-    stats: dict[str, np.ndarray]
-    states: PyTree
-    interrupted: bool
-
-
-def signature(tree: PyTree) -> Any:
-    """What a compiled program needs to know of its arguments."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves)
+from jaxbayes.target.inputs import whole_number
 
 
 def chain_seeds(words: list[int], chains: int) -> np.ndarray:
@@ -45,36 +37,160 @@ def chain_seeds(words: list[int], chains: int) -> np.ndarray:
     return np.random.SeedSequence(words).generate_state(2 * chains).reshape(chains, 2)
 
 
-def initial_states(
-    programs: dict[Any, Any],
-    kernel: Kernel,
-    target: Callable[[PyTree], Target],
-    data: PyTree,
-    positions: PyTree,
-) -> PyTree:
-    """`kernel.init` at each chain's position."""
+class Earlier(NamedTuple):
+    """The run that a fit came from."""
 
-    def init(data: PyTree, position: PyTree) -> PyTree:
-        state = kernel.init(target(data), position)
-        if not hasattr(state, "position"):
-            raise TypeError(
-                f"A kernel's state needs a `position`, but init returned {type(state).__name__}. "
-                "Return a NamedTuple with that field."
+    settings: dict[str, Any]
+    moment: dict[str, Any]
+    draws: PyTree
+    stats: dict[str, np.ndarray]
+
+
+@dataclass
+class Run:
+    """A kernel's run on a job. `carry_out` makes its `loop`, which holds the results."""
+
+    kernel: Kernel
+    job: Job
+    start: Callable[[ChainProgram], PyTree]
+    """Each chain's first state."""
+    seeds: np.ndarray
+    warmup: int | None
+    draws: int
+    thin: int
+    settings: Callable[[], dict[str, Any]]
+    """Further plain values, by name, that a continued run must share."""
+    measures: dict[str, Callable[[PyTree, PyTree], Array]] = field(default_factory=dict)
+    """For a kernel that holds its own objective: log-densities of (position, data), likewise."""
+    most_draws: int | None = None
+
+    def carry_out(
+        self,
+        bar: ProgressBar,
+        checkpoint: PathLike | None = None,
+        earlier: Earlier | None = None,
+        next_goal: Callable[[Loop], int] = lambda loop: 0,
+    ) -> Loop:
+        """Run to the goal, from the start or from where a checkpoint or an `earlier` fit stands."""
+        with contextlib.ExitStack() as held:
+            with self._tracing():
+                self.loop = loop = native.or_plain(self._assemble)
+                saver = None if checkpoint is None else held.enter_context(self._open(checkpoint))
+                if earlier is not None:
+                    self._continue(earlier)
+            loop.run(bar, saver, next_goal)
+        return loop
+
+    def _open(self, path: PathLike) -> Checkpoint:
+        first_host = min(device.process_index for device in self.job.placement.mesh.devices.flat)
+        saver = Checkpoint(path, self.description, self.stored, jax.process_index() == first_host)
+        if saved := saver.restore(functools.partial(self._put, *saver.subject)):
+            self._resume(saved, *saver.subject)
+        return saver
+
+    def _continue(self, earlier: Earlier) -> None:
+        subject = "The fit", "Pass the logdensity, data, kernel and keep that made it."
+        identity.require_same(earlier.settings, self.description, *subject)
+        stats = {name: earlier.stats.get(name) for name in self.loop.example.stats}
+        self._put(*subject, 0, earlier.moment["rows"], jax.tree.leaves((earlier.draws, stats)))
+        self._resume(earlier.moment | {"goal": self.draws}, *subject)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # Tracing makes many objects and little garbage, and collections would take a fifth of it.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with full_precision():
+                yield
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _assemble(self) -> Loop:
+        program = self.kernel._program(self.job) or Stepper(self.kernel, self.job)
+        states, warmup = self.start(program), Warmup.of(self.warmup, len(self.seeds))
+        states = states if warmup.done else schedule.begin(states)
+        example = program.prepare(states)
+        require_room(example[:2], len(self.seeds), self.most_draws or self.draws)
+        program.executable.compile()
+        return Loop(
+            program, example, self.seeds, Moment(states, warmup, goal=self.draws), self.thin
+        )
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """What a continued run must share with this one, wherever its chains are."""
+        job, found = self.job, self.settings()
+        found |= {"precision": float_dtype().name, "data": identity.digest(job.data)}
+        found["kernel"] = identity.describe(self.kernel)
+        if job.logdensity is not None:
+            points = starts.landmarks(job.position, job.supports)
+            values = np.nan_to_num([float(self.loop.program.evaluate(point)) for point in points])
+            found["logdensity"] = identity.log_densities(values, job.data)
+        return found
+
+    @functools.cached_property
+    def _measures(self) -> dict[str, Program]:
+        return {name: Program(function) for name, function in self.measures.items()}
+
+    def _measure(self) -> dict[str, identity.Measurement]:
+        """The user's functions, at the chains' last points."""
+        program, states, data = self.loop.program, self.loop.moment.states, self.job.data
+        found = {}
+        with self._tracing(), np.errstate(all="ignore"):
+            for name, function in self._measures.items():
+                positions = program.positions(take(states, identity.probed_chains(states)))
+                values = batches.map_draws(function, positions, data)
+                found[name] = identity.log_densities(values, data)
+            if self.job.logdensity is not None:
+                found = identity.measure_density(program, states) | found
+            return found | identity.measure_kernel(self.kernel, program, states, self.seeds)
+
+    def stored(self) -> dict[str, Any]:
+        """Where the run stands, as plain values."""
+        return self.loop.moment.stored() | {"measurements": identity.stored(self._measure())}
+
+    def _put(self, what: str, remedy: str, first: int, end: int, leaves: list[Any]) -> None:
+        shapes = [
+            [x.shape[2:] for x in each] for each in (leaves, jax.tree.leaves(self.loop.stored()))
+        ]
+        if shapes[0] != shapes[1]:
+            raise identity.refuse(what, "keep", remedy, "its draws have other shapes")
+        self.loop.put(first, end, leaves)
+
+    def _resume(self, saved: dict[str, Any], what: str, remedy: str) -> None:
+        loop, job, saved = self.loop, self.job, dict(saved)
+        measurements, like = saved.pop("measurements", None), loop.moment.states
+        saved["states"] = legacy.state_leaves(saved["states"], like)
+        if list(map(np.shape, saved["states"])) != list(map(np.shape, jax.tree.leaves(like))):
+            raise identity.refuse(what, "kernel", remedy, "its state has other shapes")
+        loop.moment = moment = loop.moment.restored(saved, loop.example.seen)
+        kept, stats = loop.stored()
+        if measurements is not None:
+            identity.require_same(measurements, self._measure(), what, remedy)
+        elif job.logdensity is None and self.measures:
+            names = " or the ".join(self.measures)
+            warn([f"{what} is from the first release, so a change of the {names} cannot be seen."])
+        elif job.logdensity is not None and not legacy.same_density(
+            loop.program, moment.states, stats
+        ):
+            raise identity.refuse(
+                what, "logdensity", remedy, "it had other values at its last points"
             )
-        return pack(state)
-
-    if "init" not in programs:
-        programs["init"] = native.set_up_program(init, data, chain_of(positions, 0))
-    chains = len(jax.tree.leaves(positions)[0])
-    return stack([to_host(programs["init"](data, chain_of(positions, c))) for c in range(chains)])
+        if moment.rows and job.keep_state is None:
+            with np.errstate(all="ignore"):
+                then, now = identity.measure_keep(loop.program, moment.states, kept)
+            identity.require_same({"keep": then}, {"keep": now}, what, remedy)
 
 
-def _no_density(*_: Any) -> Any:
-    raise ValueError("This kernel needs a logdensity, and none was given.")
+class Result(NamedTuple):
+    """NumPy arrays. `draws` and `stats` lead with (chains, draws), and `states` with chains."""
 
-
-def _position(state: Any) -> PyTree:
-    return state.position
+    draws: PyTree
+    stats: dict[str, np.ndarray]
+    states: PyTree
+    interrupted: bool
 
 
 def run_kernel(
@@ -92,42 +208,28 @@ def run_kernel(
     checkpoint: PathLike | None = None,
     label: str = "Sampling",
     devices: Sequence[Any] | None = None,
-    identity: dict[str, Any] | None = None,
-) -> Run:
+    settings: dict[str, Any] | None = None,
+    measures: dict[str, Callable[[PyTree, PyTree], Array]] | None = None,
+) -> Result:
     """Take `warmup` + `draws` × `thin` steps from `positions`, which lead with an axis of chains.
 
-    `keep(state)` is what a draw records. `identity` holds further plain settings, by name, that a
-    checkpoint must match.
+    `keep(state)` is what a draw records. `settings` and `measures` are those of `Run`.
     """
-    require_kernel(kernel, "run_kernel")
-    words, keep = key_words(key), keep or _position
+    words, positions, chains = key_words(key), to_host(positions), count_of(positions)
     draws, thin = whole_number("draws", draws), whole_number("thin", thin)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
-    positions = to_host(positions)
-    chains = len(jax.tree.leaves(positions)[0])
     placement = Placement.choose(chains, data, devices)
-    data = placement.share(data)
-
-    def target(data: PyTree) -> Target:
-        return Target(logdensity or _no_density, data)
-
-    saver = None
-    if checkpoint is not None:
-        described = {"key": words, "chains": chains, "warmup": warmup, "draws": draws, "thin": thin}
-        described |= {"precision": float_dtype().name, "kernel": settings.describe(kernel)}
-        described |= {"data": settings.digest(data), "start": settings.digest(positions)}
-        saver = Checkpoint(checkpoint, (identity or {}) | described, jax.process_index() == 0)
-    shapes = (placement, signature(data), signature(positions), warmup == 0)
-    with PROGRAMS.entry((kernel, logdensity, keep), shapes) as programs:
-        states = initial_states(programs, kernel, target, data, positions)
-        plan, states = adaptation.begin(states, warmup)
-        program = programs.setdefault(
-            "steps", Stepper(kernel, target, keep, placement, report_density=False)
-        )
-        loop = Loop(
-            program, data, chain_seeds(words, chains), Moment(states, plan, goal=draws), thin
-        )
-        loop.resume(saver)
-        program.lower(data, states).compile()
-    loop.run(ProgressBar(label, progress), saver)
-    return Run(*loop.stored(), loop.moment.states, loop.interrupted)
+    first, data = take(positions, 0), placement.share(data)
+    lengths = {"key": words, "chains": chains, "warmup": warmup, "draws": draws, "thin": thin}
+    loop = Run(
+        kernel,
+        Job(first, placement, data, logdensity, keep_state=keep, tuned=warmup != 0),
+        lambda program: program.start(positions),
+        chain_seeds(words, chains),
+        warmup,
+        draws,
+        thin,
+        lambda: (settings or {}) | lengths,
+        measures or {},
+    ).carry_out(ProgressBar(label, progress), checkpoint)
+    return Result(*loop.stored(), loop.moment.states, loop.interrupted)

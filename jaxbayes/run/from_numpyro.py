@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbayes.results.extras import require
+from jaxbayes.core.extras import require
+from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.target import supports as ours
-from jaxbayes.target.trees import Array, PyTree
 
 _SUFFIX = "_unconstrained"
 

@@ -1,5 +1,6 @@
 """The host loop over compiled chunks: warm-up, draws, progress, checkpoints and Ctrl-C."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbayes.adaptation import warmup as adaptation
-from jaxbayes.adaptation.warmup import Warmup
+from jaxbayes.adaptation import schedule
+from jaxbayes.adaptation.schedule import Warmup
+from jaxbayes.core.trees import PyTree
+from jaxbayes.kernels.program import ChainProgram, Records, join
 from jaxbayes.run.checkpoint import Checkpoint
 from jaxbayes.run.memory import require_room
-from jaxbayes.run.nuts_program import NutsProgram
 from jaxbayes.run.progress import ProgressBar
-from jaxbayes.run.stepping import Records, Stepper, join
-from jaxbayes.target.trees import PyTree
 
 _CHUNK_SECONDS = 0.25
 _BRIEF_SECONDS = 0.005
@@ -34,12 +34,11 @@ class Moment(NamedTuple):
         warmup = self.warmup._asdict() | {"history": jax.tree.leaves(self.warmup.history)}
         return self._asdict() | {"states": jax.tree.leaves(self.states), "warmup": warmup}
 
-    def restored(self, stored: dict[str, Any]) -> "Moment":
-        """The inverse of `stored`, with this moment's structure."""
+    def restored(self, stored: dict[str, Any], seen: list[PyTree]) -> "Moment":
+        """The inverse of `stored`, with the structures of this moment and of what warm-up sees."""
         states = jax.tree.unflatten(jax.tree.structure(self.states), stored["states"])
-        history = stored["warmup"]["history"] or None
-        if history:
-            history = jax.tree.unflatten(jax.tree.structure(adaptation.observe(states)), history)
+        history = stored["warmup"]["history"]
+        history = jax.tree.unflatten(jax.tree.structure(seen), history) if history else None
         warmup = Warmup(**stored["warmup"] | {"history": history})
         return Moment(**stored)._replace(states=states, warmup=warmup)
 
@@ -48,32 +47,21 @@ class Loop:
     """One run of some chains."""
 
     def __init__(
-        self,
-        program: Stepper | NutsProgram,
-        data: PyTree,
-        seeds: np.ndarray,
-        moment: Moment,
-        thin: int,
+        self, program: ChainProgram, example: Records, seeds: np.ndarray, moment: Moment, thin: int
     ) -> None:
-        self.program, self.data, self.seeds, self.moment, self.thin = (
-            program,
-            data,
-            seeds,
-            moment,
-            thin,
-        )
-        self.interrupted = False
-        self._example = program.example(data, moment.states)[:2]
+        """`example` has the shapes of one draw's record."""
+        self.program, self.example, self.seeds = program, example, seeds
+        self.moment, self.thin, self.interrupted = moment, thin, False
         self._store: PyTree = None
         self._steps_a_chunk, self._rate = 1.0, 0.0
         self._reserve(moment.goal)
 
     def _reserve(self, rows: int) -> None:
         chains = len(self.seeds)
-        require_room(self._example, chains, rows)
+        require_room(self.example[:2], chains, rows)
         old = self._store
         self._store = jax.tree.map(
-            lambda x: np.empty((chains, rows, *x.shape), x.dtype), self._example
+            lambda x: np.empty((chains, rows, *x.shape), x.dtype), self.example[:2]
         )
         if old is not None:
             self.put(0, jax.tree.leaves(old)[0].shape[1], jax.tree.leaves(old))
@@ -104,7 +92,7 @@ class Loop:
         started = time.perf_counter()
         brief = rows * apart < self._rate * _BRIEF_SECONDS
         options = {"brief": brief, "warming": not self.moment.warmup.done}
-        result = self.program.advance(self.data, states, self.seeds, first, rows, apart, **options)
+        result = self.program.advance(states, self.seeds, first, rows, apart, **options)
         self._rate = rows * apart / (time.perf_counter() - started)
         if self.program.placement.spans_hosts:  # Clocks differ, and hosts must make the same calls.
             self._steps_a_chunk = 100
@@ -115,13 +103,14 @@ class Loop:
     def _warm(self, bar: ProgressBar) -> None:
         """One window of warm-up, or one chunk if there is nothing to tune."""
         states, warmup, gradients = self.moment[:3]
-        total = None if warmup.automatic and adaptation.can_settle(states) else warmup.end
-        if adaptation.tuned_states(states):
+        observed = bool(jax.tree.leaves(self.example.seen))
+        total = None if observed and warmup.automatic and schedule.can_judge(states) else warmup.end
+        if observed:
             parts, done, window = [], 0, warmup.window()
             while done < window:
                 states, records = self._advance(states, warmup.elapsed + done, window - done, 1)
                 parts.append(records)
-                done += records.seen[0].logdensity.shape[1]
+                done += jax.tree.leaves(records.seen)[0].shape[1]
                 bar.update("warm-up", warmup.elapsed + done, total)
             records = join(parts)
             warmup, states = warmup.after(states, records.seen)
@@ -152,49 +141,42 @@ class Loop:
 
     def _save(self, checkpoint: Checkpoint) -> None:
         checkpoint.save(
-            self._step,
-            self.moment.stored(),
-            self.moment.rows,
-            lambda first, end: jax.tree.leaves(self.stored(first, end)),
+            self._step, self.moment.rows, lambda *span: jax.tree.leaves(self.stored(*span))
         )
 
-    def resume(self, checkpoint: Checkpoint | None) -> None:
-        """Go to where the checkpoint stands, if it holds anything."""
-        if checkpoint and (stored := checkpoint.restore(self.put)):
-            self.moment = self.moment.restored(stored)
-        if self.program.placement.spans_hosts:
-            from jax.experimental import multihost_utils
-
-            message = "Hosts disagree: all must pass the same key and see the same checkpoint."
-            multihost_utils.assert_equal((self._step, self.seeds), message)
-
     def run(
-        self,
-        bar: ProgressBar,
-        checkpoint: Checkpoint | None = None,
-        next_goal: Callable[["Loop"], int] = lambda loop: 0,
+        self, bar: ProgressBar, checkpoint: Checkpoint | None, next_goal: Callable[["Loop"], int]
     ) -> None:
         """Run to the goal, and on for as long as `next_goal` sets a further one.
 
         Ctrl-C keeps the draws so far; with none yet, it is passed on after a last checkpoint.
         """
+        hosts, first = self.program.placement.spans_hosts, self.moment
+        if hosts:
+            from jax.experimental import multihost_utils
+
+            message = "Hosts disagree: all must pass the same key and see the same checkpoint."
+            multihost_utils.assert_equal((self._step, self.seeds), message)
         self._divergences = int(np.count_nonzero(self.stored()[1].get("diverging", 0)))
-        try:
-            with bar:
-                while True:
-                    if not self.moment.warmup.done:
-                        self._warm(bar)
-                    elif self.moment.rows < self.moment.goal:
-                        self._draw(bar)
-                    elif (goal := next_goal(self)) > self.moment.rows:
-                        self.moment = self.moment._replace(goal=goal)
-                    else:
-                        break
-                    if checkpoint and checkpoint.due:
-                        self._save(checkpoint)
-        except KeyboardInterrupt:
+        with contextlib.suppress(KeyboardInterrupt), bar:
             self.interrupted = True
-        if checkpoint:
+            while work := self._next_work(next_goal):
+                if checkpoint:
+                    checkpoint.claim()
+                work(bar)
+                # Saving measures the density, which hosts do together.
+                due = checkpoint and checkpoint.due
+                if checkpoint and (multihost_utils.broadcast_one_to_all(due) if hosts else due):
+                    self._save(checkpoint)
+            self.interrupted = False
+        if checkpoint and self.moment is not first:
             self._save(checkpoint)
         if not self.moment.rows:
             raise KeyboardInterrupt
+
+    def _next_work(self, next_goal: Callable[["Loop"], int]) -> Callable[..., None] | None:
+        if not self.moment.warmup.done:
+            return self._warm
+        if self.moment.rows >= self.moment.goal and (goal := next_goal(self)) > self.moment.rows:
+            self.moment = self.moment._replace(goal=goal)
+        return self._draw if self.moment.rows < self.moment.goal else None

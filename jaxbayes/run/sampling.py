@@ -1,5 +1,6 @@
 """`sample` and `extend`: from a log-density to a `Fit`."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,25 +9,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.adaptation import warmup as adaptation
-from jaxbayes.kernels import Kernel, nuts
-from jaxbayes.results import problems
-from jaxbayes.results.fit import Fit
+from jaxbayes.adaptation.contract import tuned_parts
+from jaxbayes.adaptation.tuning import Tuning
+from jaxbayes.core.keys import ON_THE_HOST, key_words
+from jaxbayes.core.placement import Placement
+from jaxbayes.core.storage import PathLike
+from jaxbayes.core.trees import PyTree, children, named_leaves, size_of, take
+from jaxbayes.kernels import nuts
+from jaxbayes.kernels.contract import Kernel, KernelLike, Wrapped, as_kernel
+from jaxbayes.kernels.program import Job
+from jaxbayes.results.fit import Fit, diagnosed
 from jaxbayes.results.problems import Problem
-from jaxbayes.results.storage import PathLike
-from jaxbayes.run import settings
-from jaxbayes.run.checkpoint import Checkpoint
-from jaxbayes.run.driver import chain_seeds
-from jaxbayes.run.loop import Loop, Moment
-from jaxbayes.run.memory import memory_limit, require_room, size_of
-from jaxbayes.run.posterior import Posterior
+from jaxbayes.run import identity, starts
+from jaxbayes.run.driver import Earlier, Run, chain_seeds
+from jaxbayes.run.loop import Loop
+from jaxbayes.run.memory import memory_limit, require_room
 from jaxbayes.run.progress import ProgressBar
-from jaxbayes.target import Layout
+from jaxbayes.target import Layout, prepare_problem
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import key_words
-from jaxbayes.target.supports import decode, encode, mirror
-from jaxbayes.target.trees import PyTree, children, named_leaves
+from jaxbayes.target.supports import decode, encode, mirror, resolve
 
 Keep = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 
@@ -38,7 +40,7 @@ def sample(
     supports: PyTree = None,
     *,
     data: PyTree = None,
-    kernel: Kernel | None = None,
+    kernel: KernelLike | None = None,
     chains: int = 4,
     draws: int = 1000,
     warmup: int | None = None,
@@ -63,8 +65,8 @@ def sample(
         kernel: the default is `nuts()`. For hundreds of chains, pass `hmc()`.
         chains: from 64 on, groups of chains share a start and R-hat is nested.
         draws: how many each chain keeps.
-        warmup: steps for tuning, which are discarded. By default a lone gradient kernel stops
-            once it has settled, and anything else takes 1,000, which is also the limit.
+        warmup: steps for tuning, which are discarded. By default a gradient kernel that moves
+            all parameters stops once it has settled, and anything else takes the limit, 1,000.
         thin: keep one draw in this many steps.
         keep: names of the parameters to store, or a function of the parameters.
         target_ess: go on past `draws` until every bulk and tail ESS is this large.
@@ -90,35 +92,25 @@ def sample(
     thin = whole_number("thin", thin)
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     goal = _Goal(target_ess, target_rhat, max_draws, draws)
-    kernel = nuts() if kernel is None else kernel
-    posterior = Posterior(logdensity, init, supports, data, kernel, keep, chains, devices)
+    kernel = as_kernel(nuts() if kernel is None else kernel, "sample")
+    job = _job(logdensity, init, supports, data, kernel, keep, chains, devices, warmup != 0)
     if keep is None:
-        require_room(posterior.position, chains, max_draws or draws)
-    with posterior.programs(tuned=warmup != 0):
-        posterior.check()
-        plan, states = adaptation.begin(
-            posterior.start(words, _superchains(chains) or chains), warmup
-        )
-        require_room(
-            posterior.program.example(posterior.data, states)[:2], chains, max_draws or draws
-        )
-        moment = Moment(states, plan, goal=draws)
-        loop = Loop(posterior.program, posterior.data, chain_seeds(words, chains), moment, thin)
-        identity, saver = posterior.identity(), None
-        if checkpoint is not None:
-            described = {
-                "key": words,
-                "chains": chains,
-                "draws": draws,
-                "warmup": warmup,
-                "thin": thin,
-            }
-            described |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
-            saver = Checkpoint(checkpoint, described | identity, jax.process_index() == 0)
-        loop.resume(saver)
-        posterior.program.lower(posterior.data, states).compile()
-    loop.run(ProgressBar("Sampling", progress), saver, goal.next)
-    return _finish(loop, posterior, identity, goal)
+        require_room(job.position, chains, max_draws or draws)
+    settings = {"key": words, "chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
+    settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
+    run = Run(
+        kernel,
+        job,
+        functools.partial(starts.scattered_states, words, _superchains(chains) or chains),
+        chain_seeds(words, chains),
+        warmup,
+        draws,
+        thin,
+        lambda: settings | _parameters(job),
+        most_draws=max_draws,
+    )
+    run.carry_out(ProgressBar("Sampling", progress), checkpoint, next_goal=goal.next)
+    return _fit(run, keep, goal)
 
 
 def extend(
@@ -127,7 +119,7 @@ def extend(
     *,
     draws: int,
     data: PyTree = None,
-    kernel: Kernel | None = None,
+    kernel: KernelLike | None = None,
     keep: Keep = None,
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
@@ -143,23 +135,53 @@ def extend(
     if keep is None and list(named_leaves(init)) == list(named_leaves(fit.draws)):
         init = jax.tree.unflatten(jax.tree.structure(fit.draws), jax.tree.leaves(init))
     supports = jax.tree.unflatten(jax.tree.structure(init), map(decode, saved["supports"]))
-    seeds, rows, kernel = (
-        saved["seeds"],
-        saved["moment"]["rows"],
-        nuts() if kernel is None else kernel,
+    seeds, kernel = saved["seeds"], as_kernel(nuts() if kernel is None else kernel, "extend")
+    job = _job(logdensity, init, supports, data, kernel, keep, len(seeds), devices, fit.warmup != 0)
+    start = functools.partial(starts.scattered_states, [0], 1)
+    lengths = fit.warmup, saved["moment"]["rows"] + draws, saved["thin"]
+    run = Run(kernel, job, start, seeds, *lengths, lambda: _parameters(job))
+    earlier = Earlier(saved["identity"], saved["moment"], fit.draws, fit.stats)
+    run.carry_out(ProgressBar("Sampling", progress), earlier=earlier)
+    return _fit(run, keep, _Goal(None, None, None, draws))
+
+
+def _job(
+    logdensity: LogDensity,
+    init: PyTree,
+    supports: PyTree,
+    data: PyTree,
+    kernel: Kernel,
+    keep: Keep,
+    chains: int,
+    devices: Sequence[Any] | None,
+    tuned: bool,
+) -> Job:
+    logdensity, position, supports, data = prepare_problem(logdensity, init, supports, data)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((position, data))):
+        raise TypeError(ON_THE_HOST)
+    kernel.validate(position, supports)
+    placement, select = Placement.choose(chains, data, devices), _selector(keep, position)
+    return Job(
+        position, placement, placement.share(data), logdensity, supports, select, tuned=tuned
     )
-    posterior = Posterior(logdensity, init, supports, data, kernel, keep, len(seeds), devices)
-    with posterior.programs(tuned=fit.warmup != 0):
-        remedy = "Pass the logdensity, data, kernel and keep that made it."
-        settings.require_same(saved["identity"], posterior.identity(), "The fit", remedy)
-        plan, states = adaptation.begin(posterior.start([0], 1), fit.warmup)
-        moment = Moment(states, plan).restored(saved["moment"])._replace(goal=rows + draws)
-        loop = Loop(posterior.program, posterior.data, seeds, moment, saved["thin"])
-        names = loop.stored()[1]
-        loop.put(0, rows, jax.tree.leaves((fit.draws, {name: fit.stats[name] for name in names})))
-        posterior.program.lower(posterior.data, states).compile()
-    loop.run(ProgressBar("Sampling", progress))
-    return _finish(loop, posterior, saved["identity"], _Goal(None, None, None, draws))
+
+
+def _selector(keep: Keep, position: PyTree) -> Callable[[PyTree], PyTree] | None:
+    """`keep` as a function of the position."""
+    if keep is None or callable(keep):
+        return keep
+    names = [keep] if isinstance(keep, str) else list(keep)
+    known = list(position) if isinstance(position, dict) else []
+    if not names or any(name not in known for name in names):
+        raise ValueError(
+            f"keep is {names}, but it must be a function or some of the names {known}."
+        )
+    return lambda position: {name: position[name] for name in names}
+
+
+def _parameters(job: Job) -> dict[str, str]:
+    supports = repr(resolve(job.position, job.supports))
+    return {"init": identity.digest(job.position), "supports": supports}
 
 
 def _superchains(chains: int) -> int | None:
@@ -203,41 +225,39 @@ class _Goal:
         )
 
 
-def _finish(loop: Loop, posterior: Posterior, identity: dict[str, Any], goal: _Goal) -> Fit:
-    moment, (draws, stats), chains = loop.moment, loop.stored(), len(loop.seeds)
-    for name, dtype in (("diverging", bool), ("gradients", np.int32)):
-        stats.setdefault(name, np.zeros((chains, moment.rows), dtype))
-    supports = mirror(posterior.position, posterior.supports)
-    continuation = {"identity": identity, "moment": moment.stored(), "seeds": loop.seeds}
-    continuation |= {"thin": loop.thin, "init": posterior.position}
-    continuation["supports"] = [encode(support) for support in jax.tree.leaves(supports)]
-    if posterior.keep is not None:
-        supports = (
-            None if callable(posterior.keep) else {n: children(supports)[0][n] for n in draws}
-        )
+def _fit(run: Run, keep: Keep, goal: _Goal) -> Fit:
+    loop, job, moment = run.loop, run.job, run.loop.moment
+    (draws, stats), supports = loop.stored(), mirror(job.position, job.supports)
+    continuation = {
+        "identity": identity.stored(run.description),
+        "moment": run.stored(),
+        "seeds": loop.seeds,
+        "thin": loop.thin,
+        "init": job.position,
+        "supports": [encode(support) for support in jax.tree.leaves(supports)],
+        "tunings": [
+            take(part.tuning, np.argmax(part.logdensity)).stored()
+            for part in tuned_parts(moment.states)
+            if isinstance(part.tuning, Tuning)
+        ],
+    }
+    if keep is not None:
+        supports = None if callable(keep) else {n: children(supports)[0][n] for n in draws}
+    kind = type(run.kernel.kernel if isinstance(run.kernel, Wrapped) else run.kernel)
     fit = Fit(
         draws,
         stats,
         supports=supports,
-        method=re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(posterior.kernel).__name__).lower(),
+        method=re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", kind.__name__).lower(),
         warmup=moment.warmup.elapsed,
         warmup_gradients=moment.warmup_gradients,
-        superchains=_superchains(chains),
+        superchains=_superchains(len(loop.seeds)),
         _continuation=continuation,
     )
-    leaves, sampled = named_leaves(draws), not callable(posterior.keep)
-    fit.problems = [
-        *_run_problems(fit, loop, posterior, goal),
-        *problems.kernel_problems(leaves, stats),
-        *problems.draw_problems(
-            leaves, fit._screened(), sampled=sampled, nested=fit.superchains is not None
-        ),
-    ]
-    problems.warn(fit.problems)
-    return fit
+    return diagnosed(fit, _run_problems(fit, loop, job, goal), sampled=not callable(keep))
 
 
-def _run_problems(fit: Fit, loop: Loop, posterior: Posterior, goal: _Goal) -> Iterator[Problem]:
+def _run_problems(fit: Fit, loop: Loop, job: Job, goal: _Goal) -> Iterator[Problem]:
     moment = loop.moment
     if loop.interrupted:
         yield Problem(
@@ -246,7 +266,7 @@ def _run_problems(fit: Fit, loop: Loop, posterior: Posterior, goal: _Goal) -> It
             "Continue with jaxbayes.extend, or repeat the call if it has a checkpoint.",
         )
     if moment.warmup.runaway >= 0:
-        name = Layout.of(posterior.position, posterior.supports).names[moment.warmup.runaway]
+        name = Layout.of(job.position, job.supports).names[moment.warmup.runaway]
         yield Problem(
             "improper",
             f'"{name}" grew without bound in warm-up, so the posterior is probably improper and '

@@ -7,9 +7,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.target.density import Model
-from jaxbayes.target.inputs import first_nan
-from jaxbayes.target.trees import PyTree, describe, named_leaves
+from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
+from jaxbayes.target.density import LogDensity, Model, Target
+from jaxbayes.target.inputs import first_nan, prepare_data, prepare_position
+
+
+def prepare_problem(
+    logdensity: LogDensity, init: PyTree, supports: PyTree, data: PyTree
+) -> tuple[LogDensity, PyTree, PyTree, PyTree]:
+    """The same four, checked, with arrays for leaves and with the supports that a model brings."""
+    if not callable(logdensity):
+        raise TypeError(f"logdensity must be a function or a Model, not {logdensity!r:.60}.")
+    if supports is None and isinstance(logdensity, Model | Target):
+        supports = logdensity.supports
+    if isinstance(logdensity, Target):
+        logdensity = logdensity.function
+    position = prepare_position(init, supports)
+    data = prepare_data(data, allow_nan=not isinstance(logdensity, Model))
+    if isinstance(logdensity, Model):
+        check_model(logdensity, position, data)
+    return logdensity, position, supports, data
 
 
 def require_scalar(value: Any, what: str = "logdensity") -> None:
@@ -21,6 +38,12 @@ def require_scalar(value: Any, what: str = "logdensity") -> None:
         raise ValueError(
             f"{what} must return a scalar, but it returned shape {shape}. Sum its terms."
         )
+
+
+def scalar_value(logdensity: LogDensity, *args: PyTree) -> Array:
+    """A user's density, checked and in JAX's precision."""
+    require_scalar(value := logdensity(*args))
+    return jax.numpy.asarray(value, float)
 
 
 def check_model(model: Model, position: PyTree, data: PyTree) -> tuple[int, ...]:

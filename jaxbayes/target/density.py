@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.target.layout import Layout
 from jaxbayes.target.supports import discrete, real, resolve
-from jaxbayes.target.trees import Array, PyTree
 
 LogDensity = Callable[..., Array]
 
@@ -44,9 +44,12 @@ class Target:
     function: LogDensity
     """`function(position)`, or `function(position, data)` when there is data."""
     data: PyTree = None
+    """What was passed as `data=`, for a kernel that draws from conditionals of its own."""
     supports: PyTree = None
     complete: Callable[[PyTree], PyTree] = lambda position: position
     """From a Gibbs block's value to the whole position."""
+    block: tuple[str, ...] | None = None
+    """The names in that block, or None outside `gibbs`."""
 
     def inside(self, position: PyTree) -> Array:
         """The log-density at a position known to lie in the supports."""

@@ -6,19 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.trees import Array, PyTree, describe, element_name, named_leaves
 from jaxbayes.target.supports import Support, discrete, ordered, resolve
-from jaxbayes.target.trees import Array, PyTree, describe, element_name, named_leaves
-
-
-def float_dtype() -> np.dtype:
-    """JAX's current precision."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
-
-
-def on_cpu() -> bool:
-    """Whether programs traced now are meant for a CPU."""
-    device = jax.default_device.value
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -92,7 +82,7 @@ def first_nan(data: PyTree) -> str | None:
         if jax.dtypes.issubdtype(leaf.dtype, np.floating):
             missing = np.isnan(np.asarray(leaf))
             if missing.any():
-                index = np.unravel_index(missing.argmax(), missing.shape)
+                index = np.argwhere(missing)[0].tolist()
                 where = element_name("data" if name == "params" else f'data["{name}"]', index)
                 return f"{where} is NaN ({missing.sum()} of its {missing.size} values are)"
     return None

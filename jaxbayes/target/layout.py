@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.trees import Array, PyTree, element_names, named_leaves, namespace
 from jaxbayes.target.supports import Shape, Support, discrete, resolve
-from jaxbayes.target.trees import Array, PyTree, element_names, named_leaves, namespace
 
 
 @dataclass(frozen=True)

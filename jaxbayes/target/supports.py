@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.target.trees import Array, PyTree, namespace, path_name, plain_path
+from jaxbayes.core.trees import Array, PyTree, namespace, path_name, plain_path
 
 Shape = tuple[int, ...]
 

@@ -1,6 +1,6 @@
 """The fits and checkpoints that release 0.1.0 wrote from `sample` open and continue."""
 
-import sys
+import shutil
 
 import numpy as np
 import pytest
@@ -10,14 +10,7 @@ from tests.formats import copies
 from tests.formats.chains import CHECKPOINT_DRAWS, CHECKPOINTS, FITS, MOMENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
-REFUSED = {
-    "keep_function": pytest.mark.xfail(
-        sys.version_info >= (3, 14),
-        reason="a function is known by its constants, and Python 3.14 omits small integers",
-        raises=ValueError,
-        strict=True,
-    )
-}
+VERSION_2 = copies.RELEASE.with_name("version-2")
 
 
 def assert_begins_with(draws, kept):
@@ -40,7 +33,7 @@ def assert_right(draws, first):
         assert abs(row["mean"]) < 5 * row["sd"] / np.sqrt(row["ess_bulk"]), name
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=REFUSED.get(n, ())) for n in FITS])
+@pytest.mark.parametrize("name", FITS)
 def test_a_fit_opens_and_extends(name):
     call, kept = FITS[name], copies.recorded(f"fits/{name}")
     fit = jb.load(copies.RELEASE / "fits" / f"{name}.jaxbayes")
@@ -75,3 +68,18 @@ def test_a_checkpoint_resumes(name, tmp_path):
     other = call.sample(CHECKPOINT_DRAWS, folder)
     assert_begins_with(other.draws, {parameter: leaf[::-1] for parameter, leaf in kept.items()})
     assert not np.array_equal(other.draws["rate"][:, first:], fit.draws["rate"][:, first:])
+
+
+def test_a_fit_of_version_2_gives_its_tuning_and_extends():
+    fit = jb.load(VERSION_2 / "other_kernels.jaxbayes")
+    assert fit.tuning(1)["inverse_mass"].shape == (1,)
+    longer = FITS["other_kernels"].extend(fit, 1600)
+    assert_begins_with(longer.draws, fit.draws)
+    assert_right(longer.draws, 40)
+
+
+def test_a_checkpoint_of_version_2_resumes(tmp_path):
+    folder = shutil.copytree(VERSION_2 / "nuts_in_sampling", tmp_path / "run")
+    fit = CHECKPOINTS["nuts_in_sampling"][0].sample(CHECKPOINT_DRAWS, folder)
+    assert_begins_with(fit.draws, dict(np.load(VERSION_2 / "nuts_in_sampling.npz")))
+    assert_right(fit.draws, 0)

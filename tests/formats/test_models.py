@@ -1,6 +1,5 @@
 """The checkpoints that release 0.1.0 wrote from the models and the networks continue."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -16,29 +15,13 @@ TRUTH = {
 }
 """What each model's data were made from, and the root mean square error that their noise allows."""
 DETERMINISTIC = ("nn_map", "nn_ensemble", "nn_laplace")
-REFUSED = {
-    "nn_map_seeded": pytest.mark.xfail(
-        jax.__version_info__ >= (0, 12),
-        reason="the first weights must match bit for bit, and Flax's now round differently",
-        raises=ValueError,
-        strict=True,
-    ),
-    "nn_map_relu": pytest.mark.xfail(
-        jax.__version_info__ >= (0, 11),
-        reason="a network is known by its jaxpr, which changes with the version of JAX",
-        raises=ValueError,
-        strict=True,
-    ),
-}
 
 
 def rms(x):
     return np.sqrt(np.mean(np.square(x)))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=REFUSED.get(n, ())) for n in models.CHECKPOINTS]
-)
+@pytest.mark.parametrize("name", models.CHECKPOINTS)
 def test_a_checkpoint_resumes(name, tmp_path):
     (fit, stage, _), release = models.CHECKPOINTS[name], copies.recorded(f"checkpoints/{name}")
     result = fit(copies.checkpoint(name, tmp_path / "run"))

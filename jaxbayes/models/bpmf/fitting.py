@@ -6,15 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype, on_cpu
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.bpmf import rows
 from jaxbayes.models.bpmf.ratings import as_columns
 from jaxbayes.models.bpmf.result import Fit
 from jaxbayes.models.bpmf.sweep import Ratings, State, gibbs
 from jaxbayes.models.common import ids, running
 from jaxbayes.results.problems import Problem, warn
-from jaxbayes.results.storage import PathLike
-from jaxbayes.target.inputs import float_dtype, on_cpu, whole_number
-from jaxbayes.target.keys import host_generator
+from jaxbayes.target.inputs import whole_number
 
 
 def fit(
@@ -57,7 +58,7 @@ def fit(
     starts = [_start(generator, shape, rank) for _ in range(chains)]
     data = _arrange(user_rows, item_rows, (values - offset) / scale, shape)
     size = chains * sum(shape) * (rank + 1) * float_dtype().itemsize
-    run, problems = running.run_chains(
+    run, problems = running.run_sweeps(
         key,
         gibbs(),
         starts,

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import ids
 from jaxbayes.models.common.tables import Column, read_table
-from jaxbayes.results.storage import PathLike
 
 _COLUMNS = (
     Column("user", ("user", "u", "uid", "customer", "reviewer", "rater", "member")),

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core import storage
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.bpmf.ratings import as_columns
 from jaxbayes.models.common import drawing, ids, running
-from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
-from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator
 
 _VERSION = 1
 _CHUNK = 2**15
@@ -198,9 +198,9 @@ class Fit:
         prior = self.draws["precisions"][:, :, 0].astype(float)
         weighted = self.draws["noise_precision"][..., None, None] * features.swapaxes(2, 3)
         precision = prior + weighted @ features
-        pull = prior @ self.draws["means"][:, :, 0, :, None] + weighted @ targets
-        pull += np.linalg.cholesky(precision) @ generator.standard_normal(pull.shape)
-        return np.linalg.solve(precision, pull)[..., 0].astype(self.draws["users"].dtype)
+        information = prior @ self.draws["means"][:, :, 0, :, None] + weighted @ targets
+        information += np.linalg.cholesky(precision) @ generator.standard_normal(information.shape)
+        return np.linalg.solve(precision, information)[..., 0].astype(self.draws["users"].dtype)
 
 
 def _check_stored(fit: Fit) -> None:

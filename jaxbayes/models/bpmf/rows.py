@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import dot, native
-from jaxbayes.target.trees import row, set_row
+from jaxbayes.core.native import native
+from jaxbayes.core.trees import row, set_row
+from jaxbayes.models.common.loops import dot
 
 _LANES = 64
 """Rows that a CPU solves side by side."""

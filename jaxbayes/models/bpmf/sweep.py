@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbayes.core.backend import on_cpu
+from jaxbayes.core.noise import Stream, stream
+from jaxbayes.kernels import Kernel
 from jaxbayes.models.bpmf import rows
 from jaxbayes.models.bpmf.rows import Side
 from jaxbayes.models.common.blocks import data_of, names_in, restrict, whole_of
-from jaxbayes.models.common.noise import Stream, stream
-from jaxbayes.target.inputs import on_cpu
 
 MEAN_WEIGHT = 2.0
 EXTRA_FREEDOM = 2
@@ -71,7 +72,7 @@ def _populations(noise: Stream, sides: list[Array], chi_squared: Array) -> tuple
 
 
 @dataclass(frozen=True)
-class Gibbs:
+class Gibbs(Kernel):
     tiled: bool | None = None
 
     def init(self, logdensity: Any, position: Any) -> State:

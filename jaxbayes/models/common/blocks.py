@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbayes.target import as_target
+
 Data = TypeVar("Data")
 
 
 def data_of(logdensity: Any, kind: type[Data], model: str) -> Data:
     """The model's data, which the driver hands over with the density."""
-    data = getattr(logdensity, "data", None)
+    data = as_target(logdensity).data
     if not isinstance(data, kind):
         raise TypeError(
             f"{model}.gibbs() needs the data that {model}.prepare returns. Pass it as "
@@ -22,15 +24,12 @@ def data_of(logdensity: Any, kind: type[Data], model: str) -> Data:
 
 def whole_of(logdensity: Any, position: Any) -> dict[str, Array]:
     """All of the model's parameters, of which `position` may be one block."""
-    return jax.tree.map(jnp.asarray, dict(logdensity.complete(position)))
+    return jax.tree.map(jnp.asarray, dict(as_target(logdensity).complete(position)))
 
 
 def names_in(logdensity: Any, position: Any) -> list[str]:
     """The parameters that are the sweep's to move. A block of one name is a bare array."""
-    if isinstance(position, dict):
-        return list(position)
-    marker = object()
-    return [name for name, value in logdensity.complete(marker).items() if value is marker]
+    return list(as_target(logdensity).block or position)
 
 
 def restrict(logdensity: Any, position: Any, whole: dict[str, Array]) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbayes.results.extras import require
+from jaxbayes.core.extras import require
 
 
 def subplots(*shape: int, **options: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxbayes.results.storage import PathLike
+from jaxbayes.core.storage import PathLike
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

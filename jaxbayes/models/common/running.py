@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxbayes.results import storage
+from jaxbayes.core import storage
+from jaxbayes.core.trees import stack
 from jaxbayes.results.problems import Problem
-from jaxbayes.run.driver import Run, run_kernel
+from jaxbayes.run.driver import Result, run_kernel
+from jaxbayes.run.identity import digest
 from jaxbayes.target.inputs import whole_number
 
 DRAW_BYTES = 2**29
@@ -37,12 +39,13 @@ def plan(
     return {"warmup": sweeps - draws * thin, "draws": draws, "thin": thin}
 
 
-def run_chains(
+def run_sweeps(
     key: jax.Array, kernel: Any, starts: list[Any], keep: Callable[[Any], Any], **options: Any
-) -> tuple[Run, list[Problem]]:
+) -> tuple[Result, list[Problem]]:
     """Run one chain from each start, and say so if the run was cut short."""
-    positions = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
-    run = run_kernel(key, kernel, positions, keep=keep, **options)
+    positions = stack(starts)
+    settings = options.pop("settings", {}) | {"start": digest(positions)}
+    run = run_kernel(key, kernel, positions, keep=keep, settings=settings, **options)
     if not run.interrupted:
         return run, []
     taken = jax.tree.leaves(run.draws)[0].shape[1]

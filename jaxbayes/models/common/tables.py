@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common.fields import CELL_ERROR, INTEGER, NUMBER, Fields
 from jaxbayes.models.common.files import read_lines
-from jaxbayes.results.storage import PathLike
 
 _SEPARATORS = ("::", "\t", ";", ",", "|", " ")
 _BLANK = re.compile(r'[\s,;|"]*')

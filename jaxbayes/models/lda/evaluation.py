@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.noise import stream
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.noise import stream
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
 from jaxbayes.models.lda.sweep import as_alpha, gibbs, pad_alpha
 from jaxbayes.models.lda.tokens import Corpus, Counts, Priors, check_table_size, padded_width
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

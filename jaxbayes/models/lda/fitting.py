@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import labels, running
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
 from jaxbayes.models.lda.result import Fit
 from jaxbayes.models.lda.sweep import LEAST_PRIOR, MOST_PRIOR, State, as_alpha, gibbs
 from jaxbayes.models.lda.tokens import Corpus, check_table_size
 from jaxbayes.results.problems import warn
-from jaxbayes.results.storage import PathLike
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import host_generator
+from jaxbayes.target.inputs import whole_number
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -63,7 +64,7 @@ def fit(
     size = 4 * chains * sum(counts.shape) * num_topics
     plan = running.plan(sweeps, warmup, draws, share=0.5, most=20, draw_bytes=size)
     corpus = _corpus(counts, cooling=int(0.9 * plan["warmup"]))
-    run, problems = running.run_chains(
+    run, problems = running.run_sweeps(
         key,
         gibbs(exact=exact, learn_alpha=learn_alpha, learn_eta=learn_eta),
         starts,

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common.files import read_lines
 from jaxbayes.models.lda.corpus import as_counts
-from jaxbayes.results.storage import PathLike
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core import storage
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import drawing, running
 from jaxbayes.models.lda import evaluation
 from jaxbayes.models.lda.corpus import tokens_of
-from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
-from jaxbayes.results.storage import PathLike
 from jaxbayes.target.inputs import whole_number
 
 _VERSION = 1

@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import digamma, gammaln
 
+from jaxbayes.core.backend import on_cpu
+from jaxbayes.core.noise import Stream, stream
+from jaxbayes.kernels import Kernel
 from jaxbayes.models.common.blocks import data_of, names_in, restrict, whole_of
-from jaxbayes.models.common.noise import Stream, stream
 from jaxbayes.models.common.running import positive_number
 from jaxbayes.models.lda import tokens
 from jaxbayes.models.lda.tokens import Corpus, Counts, Priors
-from jaxbayes.target.inputs import on_cpu, whole_number
+from jaxbayes.target.inputs import whole_number
 
 LEAST_PRIOR, MOST_PRIOR = 1e-8, 1e6
 """Within these, no weight of a token underflows or overflows in float32."""
@@ -34,7 +36,7 @@ class Info(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gibbs:
+class Gibbs(Kernel):
     exact: bool | None
     block_size: int | None
     learn_alpha: bool

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import native, window
-from jaxbayes.models.common.noise import Stream
-from jaxbayes.target.trees import row, set_row
+from jaxbayes.core.native import native
+from jaxbayes.core.noise import Stream
+from jaxbayes.core.trees import row, set_row
+from jaxbayes.models.common.loops import window
 
 NOISE_TABLE = 2**16
 """Fresh exponentials each sweep. A token reads K of them from a random place."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbayes.models.common.noise import Stream
+from jaxbayes.core.noise import Stream
 
 _BLOCK = 2**17
 """Events × groups that are weighed at once: a few blocks of this size stay in cache."""
@@ -59,14 +59,14 @@ def assign(
     groups = len(blocks)
     block = min(len(counts), max(256, _BLOCK // groups))
     ends = jnp.cumsum(counts)
-    pulls = jnp.matmul(memberships, blocks.T, precision="highest")
+    affinities = jnp.matmul(memberships, blocks.T, precision="highest")
 
     def add(number: Array, tally: Tally) -> Tally:
         events = number * block + jnp.arange(block, dtype=jnp.int32)
         pairs = jnp.minimum(jnp.searchsorted(ends, events, side="right"), len(ends) - 1)
         source, target, real = sources[pairs], targets[pairs], (events < ends[-1]).astype(jnp.int32)
         uniform = noise.fork(number).uniform((2, block), blocks.dtype)
-        sent = _choose(memberships[source] * pulls[target], uniform[0])
+        sent = _choose(memberships[source] * affinities[target], uniform[0])
         received = _choose(blocks[sent] * memberships[target], uniform[1])
         by_node = tally.by_node.at[source, sent].add(real).at[target, received].add(real)
         return Tally(by_node, tally.by_block.at[sent, received].add(real))

@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.keys import host_generator
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import labels, running
 from jaxbayes.models.mmsb.network import MOST_GROUPS, Form, Network, build, index_pairs
 from jaxbayes.models.mmsb.result import Fit
 from jaxbayes.models.mmsb.start import start
 from jaxbayes.models.mmsb.sweep import State, gibbs
 from jaxbayes.results.problems import Problem, warn
-from jaxbayes.results.storage import PathLike
-from jaxbayes.target.inputs import float_dtype, whole_number
-from jaxbayes.target.keys import host_generator
+from jaxbayes.target.inputs import whole_number
 
 
 def fit(
@@ -66,7 +67,7 @@ def fit(
     chains, generator = whole_number("chains", chains), host_generator(key)
     size = chains * (len(names) + num_groups) * (num_groups + 2) * float_dtype().itemsize
     plan = running.plan(sweeps, warmup, draws, share=1 / 3, most=200, draw_bytes=size)
-    run, problems = running.run_chains(
+    run, problems = running.run_sweeps(
         key,
         gibbs(),
         [start(generator, len(names), links, num_groups, form) for _ in range(chains)],
@@ -75,7 +76,7 @@ def fit(
         progress=progress,
         checkpoint=checkpoint,
         label="MMSB",
-        identity=dataclasses.asdict(form),
+        settings=dataclasses.asdict(form),
         **plan,
     )
     kept, log_likelihood = jax.tree.map(_writable, run.draws), run.stats["log_likelihood"]

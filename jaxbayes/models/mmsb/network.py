@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import ids
 from jaxbayes.models.common.tables import Column, read_table
-from jaxbayes.results.storage import PathLike
 
 ABSENT, LINKED, HIDDEN = 0, 1, 2
 MOST_BERNOULLI_NODES = 6000

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbayes.models.common.loops import dot, native
-from jaxbayes.target.inputs import on_cpu
-from jaxbayes.target.trees import row, set_row
+from jaxbayes.core.backend import on_cpu
+from jaxbayes.core.native import native
+from jaxbayes.core.trees import row, set_row
+from jaxbayes.models.common.loops import dot
 
 LEAST_DEGREE = 1e-12
 

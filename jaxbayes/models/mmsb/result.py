@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes.core import storage
+from jaxbayes.core.storage import PathLike
 from jaxbayes.models.common import drawing, ids, running
 from jaxbayes.models.mmsb.network import as_pairs
-from jaxbayes.results import storage
 from jaxbayes.results.problems import Problem
-from jaxbayes.results.storage import PathLike
 
 _VERSION = 1
 _CHUNK = 2**22

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype
 from jaxbayes.models.mmsb.network import Form
-from jaxbayes.target.inputs import float_dtype
 
 _SMOOTHING = 0.1
 _SAMPLE = 20_000

@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import gammaln, xlogy
 
+from jaxbayes.core.noise import Stream, stream
+from jaxbayes.kernels import Kernel
 from jaxbayes.models.common.blocks import data_of, names_in, restrict, whole_of
-from jaxbayes.models.common.noise import Stream, stream
 from jaxbayes.models.mmsb import events, nodes
 from jaxbayes.models.mmsb.network import ABSENT, HIDDEN, LINKED, Form, Network
 
@@ -183,7 +184,7 @@ def _bernoulli_sweep(
 
 
 @dataclass(frozen=True)
-class Gibbs:
+class Gibbs(Kernel):
     def init(self, logdensity: Any, position: Any) -> State:
         needed = {"memberships", "blocks"}
         if data_of(logdensity, Network, "mmsb").form.degree_corrected:

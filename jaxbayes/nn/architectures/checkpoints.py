@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes.results.extras import require
+from jaxbayes.core.extras import require
 from jaxbayes.target.inputs import whole_number
 
 _SETTINGS = {

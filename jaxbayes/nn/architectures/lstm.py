@@ -23,10 +23,12 @@ class _Layer(nnx.Module):
 
         def step(carry: Any, inputs: Any) -> Any:
             (cell, state), (projected, real) = carry, inputs
-            write, keep, value, show = jnp.split(projected + state @ kernel, 4, axis=-1)
+            gates = projected + state @ kernel
+            input_gate, forget_gate, cell_gate, output_gate = jnp.split(gates, 4, axis=-1)
             # The 1 makes remembering the default, both at the start and under a zero-mean prior.
-            new_cell = nnx.sigmoid(keep + 1) * cell + nnx.sigmoid(write) * jnp.tanh(value)
-            new_state = nnx.sigmoid(show) * jnp.tanh(new_cell)
+            new_cell = nnx.sigmoid(forget_gate + 1) * cell
+            new_cell += nnx.sigmoid(input_gate) * jnp.tanh(cell_gate)
+            new_state = nnx.sigmoid(output_gate) * jnp.tanh(new_cell)
             carry = jnp.where(real, new_cell, cell), jnp.where(real, new_state, state)
             return carry, carry[1]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes.core.extras import require
 from jaxbayes.nn.architectures.checkpoints import Source
-from jaxbayes.results.extras import require
 
 _PAD_TO = 8  # so that batches of similar length share a compiled program
 

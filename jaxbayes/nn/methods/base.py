@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbayes.core.keys import host_generator
+from jaxbayes.nn.objective import Data
 from jaxbayes.nn.task import Task
 from jaxbayes.results.problems import Problem
+from jaxbayes.run import identity
 from jaxbayes.run.driver import run_kernel
-from jaxbayes.run.settings import describe
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.keys import host_generator
 
 _MOST_STORED = 2**26  # numbers in a posterior's default draws: 256 MB in float32
+_MEASURED_ROWS = 32  # by which a checkpoint knows its network
 _MAY_BE_ZERO = ("warmup", "optimizer_steps")
 _FRACTIONAL = ("step_size", "learning_rate", "temperature", "energy_error", "target_acceptance")
 
@@ -40,21 +42,29 @@ class Runner:
         self, key: jax.Array, kernel: Any, starts: Any, task: Task, label: str, **options: Any
     ) -> Any:
         folder = None if self.checkpoint is None else Path(self.checkpoint) / label.lower()
-        objective = task.objective
+        objective, size = task.objective, task.start.size
+
+        def log_prior(position: jax.Array, data: Data) -> jax.Array:
+            return objective.log_prior(position[:size], data)
+
+        def log_likelihood(position: jax.Array, data: Data) -> jax.Array:
+            rows = jax.tree.map(lambda leaf: leaf[:_MEASURED_ROWS], data.rows)
+            return objective.log_likelihood(position[:size], data, rows)
+
         run = run_kernel(
             key,
             kernel,
             starts,
             data=task.data,
-            logdensity=objective,
             progress=self.progress,
             checkpoint=folder,
             label=label,
-            identity={
-                "network": objective.forward.outline,
-                "likelihood": describe(objective.likelihood),
-                "prior": describe([objective.learn_scale, objective.custom_prior]),
+            settings={
+                "likelihood": identity.describe(objective.likelihood),
+                "prior": identity.describe([objective.learn_scale, objective.custom_prior]),
+                "start of its weights": identity.weights(np.asarray(starts)),
             },
+            measures={"prior": log_prior, "network": log_likelihood},
             **options,
         )
         if run.interrupted and not jax.tree.leaves(run.draws)[0].shape[1]:

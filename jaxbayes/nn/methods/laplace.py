@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.montecarlo.batches import compiled
+from jaxbayes.core.batches import padded
+from jaxbayes.core.compile import Program
 from jaxbayes.nn import tracing
 from jaxbayes.nn.methods.base import Runner, Solution, affordable, normal_draws
 from jaxbayes.nn.methods.optimization import MAP
-from jaxbayes.nn.objective import Data, Objective, Rows
+from jaxbayes.nn.objective import Data, LogPosterior, Rows
 from jaxbayes.nn.task import Task, narrowed, working
 from jaxbayes.results.problems import Problem
 
@@ -76,6 +77,8 @@ class _Quadratic:
         self.outputs = min(_MOST_EXACT, math.prod(task.objective.forward.output_shape))
         self.directions: np.ndarray = np.eye(0)
         self.curvatures: np.ndarray = np.zeros(0)
+        self._fit = Program(_fit, task.objective)
+        self._curvature = Program(_curvature, task.objective, dense)
         self._measure_fit()
         self._measure_curvature()
 
@@ -132,7 +135,7 @@ class _Quadratic:
 
     def _summed(self, program: Any, width: int) -> Any:
         size, total = tracing.rows_at_once(width, self.task.data.size), None
-        for index, (rows, real) in enumerate(tracing.batches(self.task.data.rows, size)):
+        for index, (rows, real) in enumerate(padded(self.task.data.rows, size)):
             rows.counts[real:] = 0
             parts = program(self.key, index, working(self.position), self.data, rows)
             parts = jax.tree.map(lambda a: np.asarray(a, np.float64), parts)
@@ -141,13 +144,13 @@ class _Quadratic:
 
     def _measure_fit(self) -> None:
         objective = self.task.objective
-        summed = self._summed(compiled(_fit, objective), objective.forward.widest())
+        summed = self._summed(self._fit, objective.forward.widest())
         self.log_likelihood, self.gradient, self.squares = summed
 
     def _measure_curvature(self) -> None:
         objective = self.task.objective
         width = self.outputs * max(self.size, objective.forward.widest())
-        curvature = self._summed(compiled(_curvature, objective, self.dense), width)
+        curvature = self._summed(self._curvature, width)
         if not np.isfinite(curvature).all():
             raise FloatingPointError(
                 "The curvature at the mode is not finite. Lower learning_rate."
@@ -158,7 +161,7 @@ class _Quadratic:
 
 
 def _fit(
-    objective: Objective, key: jax.Array, index: int, position: jax.Array, data: Data, rows: Rows
+    objective: LogPosterior, key: jax.Array, index: int, position: jax.Array, data: Data, rows: Rows
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The log likelihood, its gradient in the weights, and each output's squared z-scores."""
     value, gradient = jax.value_and_grad(objective.log_likelihood)(position, data, rows)
@@ -169,7 +172,7 @@ def _fit(
 
 
 def _curvature(
-    objective: Objective,
+    objective: LogPosterior,
     dense: bool,
     key: jax.Array,
     index: int,

@@ -1,16 +1,17 @@
 """Optimised networks: the baselines, and where every other method starts."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.keys import host_generator
+from jaxbayes.kernels import Kernel
 from jaxbayes.nn.methods.base import Method, Runner, Solution
-from jaxbayes.nn.objective import minibatch
+from jaxbayes.nn.objective import Data, LogPosterior, Rows, minibatch
 from jaxbayes.nn.task import Task
-from jaxbayes.target.keys import host_generator
 
 FULL_BATCH_WORK = 5e6  # multiplications for all rows: about a millisecond a gradient on one core
 
@@ -27,31 +28,34 @@ class DescentInfo(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Adam:
+class Adam(Kernel):
     """Adam with a cosine decay, as a kernel. Subclasses replace the loss."""
 
+    objective: LogPosterior = dataclasses.field(compare=False)
     steps: int
     batch_size: int
     learning_rate: float
 
-    def loss(self, key: jax.Array, position: jax.Array, target: Any, rows: Any) -> jax.Array:
-        return -target.function.estimate(position, target.data, rows)
+    label: ClassVar[str] = "Optimising"
+
+    def loss(self, key: jax.Array, position: jax.Array, data: Data, rows: Rows) -> jax.Array:
+        return -self.objective.estimate(position, data, rows)
 
     def init(self, target: Any, position: jax.Array) -> Descent:
         zero = jnp.zeros((), jnp.int32)
         return Descent(position, _adam().init(position), zero, zero)
 
     def step(self, key: jax.Array, target: Any, state: Descent) -> tuple[Descent, DescentInfo]:
-        batch_key, loss_key = jax.random.split(key)
-        rows, cursor = minibatch(batch_key, target.data, self.batch_size, state.step, state.cursor)
-        loss, gradient = jax.value_and_grad(self.loss, 1)(loss_key, state.position, target, rows)
+        (batch_key, loss_key), data = jax.random.split(key), target.data
+        rows, cursor = minibatch(batch_key, data, self.batch_size, state.step, state.cursor)
+        loss, gradient = jax.value_and_grad(self.loss, 1)(loss_key, state.position, data, rows)
         direction, optimizer = _adam().update(gradient, state.optimizer)
         done = state.step.astype(direction.dtype) / self.steps
         rate = self.learning_rate * jnp.minimum(0.1 + 50 * done, jnp.cos(jnp.pi / 2 * done) ** 2)
-        position = state.position - rate * self.stride(target.data) * direction
+        position = state.position - rate * self.stride(data) * direction
         return Descent(position, optimizer, state.step + 1, cursor), DescentInfo(loss)
 
-    def stride(self, data: Any) -> jax.Array:
+    def stride(self, data: Data) -> jax.Array:
         return data.stride
 
 
@@ -90,9 +94,9 @@ def scattered_starts(key: jax.Array, task: Task, count: int) -> np.ndarray:
 
 
 def descend(key: jax.Array, kernel: Adam, starts: np.ndarray, task: Task, run: Runner) -> Any:
-    label = "Optimising" if type(kernel) is Adam else "VI"
     task = task.with_fixed_scales()
-    result = run(key, kernel, starts, task, label, warmup=kernel.steps - 1, draws=1)
+    kernel = dataclasses.replace(kernel, objective=task.objective)
+    result = run(key, kernel, starts, task, kernel.label, warmup=kernel.steps - 1, draws=1)
     if not (np.isfinite(result.draws).all() and np.isfinite(result.stats["loss"]).all()):
         raise FloatingPointError(
             f"The optimiser diverged at a learning rate of {kernel.learning_rate}: its loss is not "
@@ -111,7 +115,9 @@ def optimized_starts(
         steps = default_steps(task, batch_size, steps=min(500, 100 + task.data.size), epochs=2)
     if steps == 0:
         return starts
-    return descend(key, Adam(steps, batch_size, 0.05), starts, task, run).draws[:, 0]
+    return descend(key, Adam(task.objective, steps, batch_size, 0.05), starts, task, run).draws[
+        :, 0
+    ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,7 +134,7 @@ class MAP(Method):
     def _optimize(self, key: jax.Array, task: Task, run: Runner, members: int) -> Solution:
         batch_size = default_batch_size(task, self.batch_size)
         steps = self.steps or default_steps(task, batch_size, steps=2000, epochs=20)
-        kernel = Adam(steps, batch_size, self.learning_rate)
+        kernel = Adam(task.objective, steps, batch_size, self.learning_rate)
         result = descend(key, kernel, scattered_starts(key, task, members), task, run)
         return Solution(task, result.draws, {"loss": result.stats["loss"][:, 0]})
 

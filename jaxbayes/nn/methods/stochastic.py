@@ -16,13 +16,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.adaptation.contract import Adaptation
+from jaxbayes.kernels import Kernel
 from jaxbayes.nn.methods.base import Method, Runner, Solution, affordable, chain_solution
 from jaxbayes.nn.methods.optimization import default_batch_size, optimized_starts
-from jaxbayes.nn.objective import minibatch
+from jaxbayes.nn.objective import LogPosterior, minibatch
 from jaxbayes.nn.task import Task
 
 _FRICTION = 0.1  # the share of SGHMC's velocity that is lost at each step
 _HEAT = 0.5  # what gradient noise may add to the temperature of a typical weight, at a cycle's peak
+
+
+class Curvature(NamedTuple):
+    diagonal: jax.Array
+    stiffest: jax.Array  # a unit vector, after preconditioning
+    stiffness: jax.Array  # the curvature along it
 
 
 class Diffusion(NamedTuple):
@@ -30,9 +38,32 @@ class Diffusion(NamedTuple):
     momentum: jax.Array
     step: jax.Array
     cursor: jax.Array
-    curvature: jax.Array
-    stiffest: jax.Array  # a unit vector, after preconditioning
-    stiffness: jax.Array  # the curvature along it
+    tuning: Curvature
+    adaptation: Adaptation
+
+
+@dataclasses.dataclass(frozen=True)
+class CurvatureAdaptation(Adaptation):
+    """Each chain learns the curvature from its own gradients, at every step."""
+
+    share: float
+    """Of the rows, in a minibatch."""
+    first_steps: int = 100
+    """In which it learns throughout a cycle, since it starts from a guess."""
+
+    def track(self, tuning: Any, signal: Any) -> Curvature:
+        """The signal is the minibatch gradient, the step's number and the phase of its cycle."""
+        gradient, time, phase = signal
+        gain = jnp.where((phase < 0.5) | (time < self.first_steps), 0.01 + 0.1 / (1 + time / 50), 0)
+        force = jax.lax.rsqrt(tuning.diagonal) * gradient
+        along = force @ tuning.stiffest
+        stiffest = tuning.stiffest + 5 * gain * self.share * along * force / tuning.stiffness
+        return Curvature(
+            # The prior alone has a curvature of one.
+            tuning.diagonal + gain * (1 + self.share * gradient**2 - tuning.diagonal),
+            stiffest / jnp.linalg.norm(stiffest),
+            jnp.maximum(tuning.stiffness + gain * (self.share * along**2 - tuning.stiffness), 1),
+        )
 
 
 class DiffusionInfo(NamedTuple):
@@ -41,7 +72,8 @@ class DiffusionInfo(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CyclicalKernel:
+class CyclicalKernel(Kernel):
+    objective: LogPosterior = dataclasses.field(compare=False)
     with_momentum: bool
     cycle: int
     batch_size: int
@@ -52,8 +84,9 @@ class CyclicalKernel:
         zeros, count = jnp.zeros_like(position), jnp.zeros((), jnp.int32)
         direction = zeros + position.size**-0.5
         # Pessimistic: as if every row bore fully on every weight.
-        curvature = zeros + target.data.size
-        return Diffusion(position, zeros, count, count, curvature, direction, zeros[0] + 1)
+        tuning = Curvature(zeros + target.data.size, direction, zeros[0] + 1)
+        adaptation = CurvatureAdaptation(self.batch_size / target.data.size)
+        return Diffusion(position, zeros, count, count, tuning, adaptation)
 
     def step(
         self, key: jax.Array, target: Any, state: Diffusion
@@ -64,15 +97,15 @@ class CyclicalKernel:
         share = self.batch_size / target.data.size
         time = state.step.astype(state.position.dtype)
         phase = (state.step % self.cycle).astype(time.dtype) / self.cycle
-        peak = self.step_size or self._largest_step(share, state.stiffness)
+        peak = self.step_size or self._largest_step(share, state.tuning.stiffness)
         # The first steps are short while the curvature is being learned.
         rate = peak * jnp.cos(jnp.pi / 2 * phase) ** 2 * jnp.minimum((time + 1) / 50, 1) ** 2
-        scale, origin = jax.lax.rsqrt(state.curvature), jnp.zeros_like(state.position)
+        scale, origin = jax.lax.rsqrt(state.tuning.diagonal), jnp.zeros_like(state.position)
 
         rows, cursor = minibatch(batch_key, target.data, self.batch_size, state.step, state.cursor)
         # BlackJAX moves and then kicks. A gradient from after the move makes that symplectic.
         ahead = state.position + scale * jnp.sqrt(rate) * state.momentum
-        density, gradient = jax.value_and_grad(target.function.estimate)(ahead, target.data, rows)
+        density, gradient = jax.value_and_grad(self.objective.estimate)(ahead, target.data, rows)
         force = scale * gradient
         if self.with_momentum:
             step_size = jnp.sqrt(rate)
@@ -85,19 +118,9 @@ class CyclicalKernel:
             langevin = diffusions.overdamped_langevin()
             move, momentum = langevin(noise_key, origin, force, rate, self.temperature), origin
 
-        gain = jnp.where((phase < 0.5) | (time < 100), 0.01 + 0.1 / (1 + time / 50), 0)
-        along = force @ state.stiffest
-        stiffest = state.stiffest + 5 * gain * share * along * force / state.stiffness
-        state = Diffusion(
-            state.position + scale * move,
-            momentum,
-            state.step + 1,
-            cursor,
-            # The prior alone has a curvature of one.
-            state.curvature + gain * (1 + share * gradient**2 - state.curvature),
-            stiffest / jnp.linalg.norm(stiffest),
-            jnp.maximum(state.stiffness + gain * (share * along**2 - state.stiffness), 1),
-        )
+        tuning = state.adaptation.track(state.tuning, (gradient, time, phase))
+        position = state.position + scale * move
+        state = Diffusion(position, momentum, state.step + 1, cursor, tuning, state.adaptation)
         return state, DiffusionInfo(density, jnp.asarray(peak, time.dtype))
 
     def _largest_step(self, share: float, stiffness: jax.Array) -> jax.Array:
@@ -126,11 +149,11 @@ class _Cyclical(Method):
         size = default_batch_size(task, self.batch_size)
         starts = optimized_starts(start_key, task, run, self.chains, self.optimizer_steps, size)
         kernel = CyclicalKernel(
-            self._with_momentum, self.cycle, size, self.step_size, self.temperature
+            task.objective, self._with_momentum, self.cycle, size, self.step_size, self.temperature
         )
         draws, warmup = affordable(self.draws, 40, task, self.chains), self.warmup * self.cycle
         result = run(key, kernel, starts, task, name, warmup=warmup, draws=draws, thin=self.cycle)
-        stiffness = np.max(result.states.stiffness)
+        stiffness = np.max(result.states.tuning.stiffness)
         unstable = self.step_size and self.step_size * stiffness > (4 if self._with_momentum else 2)
         if unstable or not np.isfinite(result.draws).all():
             raise FloatingPointError(

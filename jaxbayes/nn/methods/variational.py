@@ -1,14 +1,16 @@
 """Mean-field variational inference."""
 
 import dataclasses
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.estimation.elbo import negative_elbo
 from jaxbayes.nn.methods.base import Method, Runner, Solution, affordable, normal_draws
 from jaxbayes.nn.methods.optimization import Adam, default_batch_size, default_steps, descend
+from jaxbayes.nn.objective import Data, Rows
 from jaxbayes.nn.task import Task
 
 _FIRST_STD = 0.01  # small, so that the means learn before the noise can drown the signal
@@ -18,15 +20,18 @@ _FIRST_STD = 0.01  # small, so that the means learn before the noise can drown t
 class EvidenceBound(Adam):
     """The position is the means, then the log standard deviations."""
 
-    def loss(self, key: jax.Array, position: jax.Array, target: Any, rows: Any) -> jax.Array:
-        mean, log_std = jnp.split(position, 2)
-        draw = mean + jnp.exp(log_std) * jax.random.normal(key, mean.shape, mean.dtype)
-        # Without the score term, the gradient's noise vanishes where q fits (Roeder et al., 2017).
-        held = jax.lax.stop_gradient((mean, jnp.exp(log_std)))
-        log_q = jax.scipy.stats.norm.logpdf(draw, *held).sum()
-        return log_q - target.function.estimate(draw, target.data, rows)
+    label: ClassVar[str] = "VI"
 
-    def stride(self, data: Any) -> jax.Array:
+    def loss(self, key: jax.Array, position: jax.Array, data: Data, rows: Rows) -> jax.Array:
+        mean, log_std = jnp.split(position, 2)
+        noise = jax.random.normal(key, (1, len(mean)), mean.dtype)
+
+        def logdensities(draws: jax.Array) -> jax.Array:
+            return self.objective.estimate(draws[0], data, rows)[None]
+
+        return negative_elbo(logdensities, mean, jnp.exp(log_std), noise)[0]
+
+    def stride(self, data: Data) -> jax.Array:
         return jnp.concatenate([data.stride, jnp.ones_like(data.stride)])
 
 
@@ -47,7 +52,7 @@ class VI(Method):
         batch_size = default_batch_size(task, self.batch_size)
         steps = self.steps or default_steps(task, batch_size, steps=6000, epochs=30)
         start = np.concatenate([task.start, np.log(_FIRST_STD * task.data.stride)])
-        kernel = EvidenceBound(steps, batch_size, self.learning_rate)
+        kernel = EvidenceBound(task.objective, steps, batch_size, self.learning_rate)
         result = descend(fit_key, kernel, start[None], task, run)
         mean, log_std = np.split(result.draws[0, 0], 2)
         noise = normal_draws(draw_key, affordable(self.draws, 200, task), mean.size)

@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxbayes.adaptation import geometry, tuner
+from jaxbayes.adaptation import geometry, history
+from jaxbayes.adaptation.metric import Metric
 
 
 def gaussian(size, count, scales, seed=0):
@@ -16,40 +17,72 @@ def gaussian(size, count, scales, seed=0):
     return white @ root.T, -white @ np.linalg.inv(root), root
 
 
-def whitened_sds(shape, root):
-    return np.linalg.svd(shape.moves(root.T), compute_uv=False)
+def rows(draws, gradients=None):
+    return geometry.Rows(draws, gradients, np.ones(len(draws), bool))
+
+
+def whitened_sds(metric, root):
+    return np.linalg.svd(geometry.whitened(metric, rows(root.T)).draws, compute_uv=False)
 
 
 def test_a_gaussian_is_learned_exactly_from_few_draws():
     draws, gradients, root = gaussian(10, 24, np.geomspace(0.05, 20, 10))
-    shape = geometry.estimate(draws, gradients, np.full(10, 1e6), 10)
-    np.testing.assert_allclose(whitened_sds(shape, root), 1, atol=1e-3)
-    assert shape.misfit(draws, gradients) == pytest.approx(1)
+    metric = geometry.estimate(rows(draws, gradients), np.full(10, 1e6), 10)
+    np.testing.assert_allclose(whitened_sds(metric, root), 1, atol=1e-3)
+    assert geometry.misfit(metric, rows(draws, gradients)) == pytest.approx(1)
 
 
 def test_strong_directions_are_found_in_high_dimension_and_noise_is_not():
     draws, gradients, root = gaussian(400, 300, np.array([20, 0.05]))
-    shape = geometry.estimate(draws, gradients, np.full(400, 1e6), 64)
-    before, after = whitened_sds(geometry.diagonal(shape.scale), root), whitened_sds(shape, root)
+    metric = geometry.estimate(rows(draws, gradients), np.full(400, 1e6), 64)
+    before, after = whitened_sds(Metric(metric.scale), root), whitened_sds(metric, root)
     assert after.max() / after.min() < before.max() / before.min() / 20
     draws, gradients, _ = gaussian(400, 300, np.array([1.0]))
-    assert not len(geometry.estimate(draws, gradients, np.full(400, 1e6), 64).stretch)
+    assert not geometry.estimate(rows(draws, gradients), np.full(400, 1e6), 64).correction.blocks
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [(5, 8), (5, 30), (5, 200), (60, 25), pytest.param(300, 400, marks=pytest.mark.slow)],
+)
+def test_jax_with_padded_rows_finds_the_metric_that_numpy_does(size, count, x64):
+    draws, gradients, root = gaussian(size, count, np.array([9, 0.1, 4]))
+    old, room = np.full(size, 1e6), geometry.most_directions(size, 4)
+    expected = geometry.estimate(rows(draws, gradients), old, room)
+    counted = np.random.default_rng(0).permutation(count + 20) < count
+    padded = np.zeros((2, count + 20, size))
+    padded[:, counted] = draws, gradients
+    with jax.numpy_rank_promotion("allow"):
+        found = jax.jit(geometry.estimate, static_argnums=2)(
+            geometry.Rows(*padded, counted), old, room
+        )
+    found = jax.device_get(found)
+    ours, theirs = (whitened_sds(metric, root) for metric in (found, expected))
+    if size == 5:
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+    else:  # Few rows leave ties among the directions, so only the quality is the same.
+        assert 0.5 < (ours.max() / ours.min()) / (theirs.max() / theirs.min()) < 2
 
 
 @pytest.mark.parametrize(("size", "backend"), [(5, "cpu"), (60, "cpu"), (60, "gpu")])
 def test_the_compiled_metric_is_the_same_map(size, backend, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     draws, gradients, _ = gaussian(size, 4 * size, np.array([9, 0.1, 4]))
-    shape = geometry.estimate(draws, gradients, np.full(size, 1e6), size)
-    metric = geometry.to_metric(shape, size, np.dtype("f4"))
-    gradient, move = jnp.asarray(gradients[0]), jnp.asarray(shape.moves(draws[0]))
-    np.testing.assert_allclose(metric.whiten(gradient), shape.slopes(gradients[0]), atol=1e-3)
+    exact = geometry.estimate(rows(draws, gradients), np.full(size, 1e6), size)
+    metric, white = Metric.of(exact, size, "f4"), geometry.whitened(exact, rows(draws, gradients))
+    gradient, move = jnp.asarray(gradients[0]), jnp.asarray(white.draws[0])
+    np.testing.assert_allclose(metric.whiten(gradient), white.gradients[0], atol=1e-3)
     pulled = jax.grad(lambda move: metric.spread(move) @ gradient)(move)
     np.testing.assert_allclose(pulled, metric.whiten(gradient), atol=1e-3)
     np.testing.assert_allclose(metric.spread(move), draws[0], rtol=1e-2)
     np.testing.assert_allclose(metric.unwhiten(metric.whiten(gradient)), gradient, rtol=1e-2)
     np.testing.assert_allclose(
-        geometry.from_metric(metric).moves(draws), shape.moves(draws), atol=1e-3
+        geometry.whitened(geometry.reshaped(exact, size), rows(draws)).draws, white.draws, atol=1e-6
+    )
+    np.testing.assert_allclose(
+        white.gradients @ white.gradients.T,
+        gradients @ exact.inverse_mass() @ gradients.T,
+        atol=1e-6,
     )
 
 
@@ -59,5 +92,5 @@ def test_a_low_chain_is_stranded_only_if_its_mass_is_negligible(width, moved):
     points, values = generator.normal(size=(4, 30, 3)), generator.normal(size=(4, 30))
     points[3] *= width
     values[3] -= 3 * np.log(1e6)
-    history = tuner.History(points, -points, values, np.ones((4, 30)))
-    assert list(tuner.stranded(history, np.arange(4) == 3)) == [False, False, False, moved]
+    seen = history.History(points, -points, values, np.ones((4, 30)))
+    assert list(history.stranded(seen, np.arange(4) == 3)) == [False, False, False, moved]

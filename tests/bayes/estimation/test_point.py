@@ -172,7 +172,9 @@ def test_separable_data_that_saturate_a_sigmoid_are_reported():
     for seed in range(5):
         data = uncentred("logistic", seed)
         data["y"] = 1.0 * (data["x"][:, 2] > 104)
-        assert list(failure(model, {"beta": np.zeros(4)}, data)[1]) in (["saturated"], ["runaway"])
+        # Rounding decides which of the two each coefficient shows first.
+        kinds = set(failure(model, {"beta": np.zeros(4)}, data)[1])
+        assert kinds and kinds <= {"saturated", "runaway"}
 
 
 def test_a_curved_ridge_and_an_unused_parameter_are_not_identified():

@@ -9,8 +9,8 @@ import pytest
 from scipy import special, stats
 
 import jaxbayes as jb
+from jaxbayes.core import batches
 from jaxbayes.estimation import predictive
-from jaxbayes.montecarlo import batches
 from tests.bayes.estimation.conjugate import Regression
 
 KEY = jax.random.key(0)
@@ -39,7 +39,7 @@ def test_a_conjugate_regression_matches_its_student_t_and_the_plug_in_does_not(p
 
 
 def test_weights_batches_and_far_tails_give_the_dense_answer(monkeypatch):
-    monkeypatch.setattr(batches, "_BUDGET", 30)
+    monkeypatch.setattr(batches, "BATCH_VALUES", 30)
     rng = np.random.default_rng(0)
     mu, log_weights = rng.normal(size=(2, 2, 51))
     log_weights[0, :20], mu[0, :20] = -np.inf, np.nan

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from jaxbayes.kernels import protocol
+from jaxbayes.kernels.continuous import ContinuousKernel
 from jaxbayes.target import supports
 
 SUPPORTS = {"rate": jb.positive, "z": jb.discrete}
@@ -100,7 +100,7 @@ def test_a_missing_hastings_term_is_caught():
 
 
 def test_a_stale_cached_density_is_caught(monkeypatch):
-    monkeypatch.setattr(protocol, "refresh", lambda kernel, density, state, position: state)
+    monkeypatch.setattr(ContinuousKernel, "refresh", lambda kernel, density, state, position: state)
     assert check(jb.gibbs({"mu": jb.random_walk(), "rate": jb.random_walk()})).p_value < 1e-6
 
 

@@ -52,7 +52,7 @@ def test_ticks_and_nested_loops_make_the_same_draw(x64):
         value, gradient = value_and_gradient(point)
         draw, starts = (
             trajectory.Draw(point, gradient, value, value),
-            trajectory.no_starts(point, tuning),
+            trajectory.no_checkpoints(point, tuning),
         )
         tree = trajectory.begin(draw, noise, tuning, starts)
         ticked, _ = jax.lax.while_loop(
@@ -68,7 +68,7 @@ def test_ticks_and_nested_loops_make_the_same_draw(x64):
     )
     ticked, nested = jax.jit(jax.vmap(both))(exact_draws(300).astype(float), noise)
     np.testing.assert_array_equal(ticked.size, nested.size)
-    np.testing.assert_allclose(ticked.chosen.point, nested.chosen.point, atol=1e-9)
+    np.testing.assert_allclose(ticked.proposal.point, nested.proposal.point, atol=1e-9)
     assert len(np.unique(nested.size)) > 5
     assert nested.size.max() == 31
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import signal, special
 
 import jaxbayes as jb
-from jaxbayes.montecarlo import batches
+from jaxbayes.core import batches
 
 
 def test_the_mean_and_its_error_survive_a_large_offset():
@@ -21,7 +21,7 @@ def test_the_mean_and_its_error_survive_a_large_offset():
 
 
 def test_weighted_moments_in_batches_match_the_dense_formulas(monkeypatch):
-    monkeypatch.setattr(batches, "_BUDGET", 7)
+    monkeypatch.setattr(batches, "BATCH_VALUES", 7)
     values, log_weights = np.random.default_rng(0).normal(size=(2, 1, 100))
     log_weights[0, :15] = -np.inf
     fit = jb.Fit(values, log_weights=log_weights, method="importance")

@@ -7,7 +7,8 @@ from scipy import special, stats
 
 import jaxbayes as jb
 from jaxbayes import kernels
-from jaxbayes.montecarlo import batches, population
+from jaxbayes.core import batches
+from jaxbayes.montecarlo import population
 
 KEY = jax.random.key(0)
 
@@ -38,7 +39,7 @@ def test_the_weights_of_far_modes_are_right(name):
 
 
 def test_discrete_and_constrained_blocks_match_quadrature(monkeypatch):
-    monkeypatch.setattr(batches, "_BUDGET", 15_000)
+    monkeypatch.setattr(batches, "BATCH_VALUES", 15_000)
 
     def prior(p):
         return expon.logpdf(p["scale"]) + np.log(1 / 3)

@@ -1,5 +1,7 @@
 """Each method against a posterior that is known another way."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -9,11 +11,11 @@ from scipy import optimize, special, stats
 import jaxbayes as jb
 from jaxbayes import nn
 from jaxbayes.nn import fitting
-from jaxbayes.nn.methods.full_batch import MicrocanonicalKernel
+from jaxbayes.nn.methods.microcanonical import MicrocanonicalKernel
 from jaxbayes.nn.methods.optimization import Adam
 from jaxbayes.nn.methods.stochastic import CyclicalKernel
 from jaxbayes.nn.methods.variational import EvidenceBound
-from jaxbayes.nn.objective import Objective
+from jaxbayes.nn.objective import LogPosterior
 from jaxbayes.nn.task import prepare
 from jaxbayes.target import Target
 
@@ -70,7 +72,7 @@ def test_an_unscaled_minibatch_likelihood_would_be_caught(monkeypatch):
     def unscaled(self, position, data, rows):
         return self.log_prior(position, data) + self.log_likelihood(position, data, rows)
 
-    monkeypatch.setattr(Objective, "estimate", unscaled)
+    monkeypatch.setattr(LogPosterior, "estimate", unscaled)
     draws = coefficients(linear(nn.MAP(batch_size=21)))  # a size that no other test compiles
     assert abs((draws - MEAN) / STD).max() > 5
 
@@ -149,19 +151,20 @@ def test_the_default_follows_the_size(hidden, rows, expected):
 @pytest.mark.parametrize(
     "kernel",
     [
-        Adam(10, 4, 0.1),
-        EvidenceBound(10, 4, 0.1),
-        MicrocanonicalKernel(100, 1e-3),
-        CyclicalKernel(True, 10, 4, None, 1.0),
+        Adam(None, 10, 4, 0.1),
+        EvidenceBound(None, 10, 4, 0.1),
+        MicrocanonicalKernel(None, 100, 1e-3),
+        CyclicalKernel(None, True, 10, 4, None, 1.0),
     ],
     ids=lambda kernel: type(kernel).__name__,
 )
 def test_kernels_lower_for_accelerators(kernel, accelerator):
     task = prepare(nn.MLP(2, [4], 1, rngs=nnx.Rngs(0)), X, Y)
+    kernel = dataclasses.replace(kernel, objective=task.objective)
     start = np.tile(task.start, (3, 2 if isinstance(kernel, EvidenceBound) else 1))
 
     def step(data, position):
-        target = Target(task.objective, data)
+        target = Target(None, data)
         return kernel.step(KEY, target, kernel.init(target, position))[0].position
 
     program = jax.jit(lambda start: jax.vmap(step, (None, 0))(task.data, start))

@@ -14,9 +14,9 @@ from sklearn.metrics import brier_score_loss, log_loss
 
 import jaxbayes as jb
 from jaxbayes import nn
+from jaxbayes.core import storage
 from jaxbayes.nn import predictor, tracing
 from jaxbayes.nn.task import prepare
-from jaxbayes.results import storage
 
 KEY = jax.random.key(0)
 generator = np.random.default_rng(0)
@@ -44,7 +44,7 @@ def classifier():
 @pytest.fixture(params=[False, True], ids=["one batch", "many batches"])
 def batched(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(tracing, "_BATCH_VALUES", 2**11)
+        monkeypatch.setattr(tracing, "BATCH_VALUES", 2**11)
 
 
 def test_regression_is_the_mixture_over_draws(regression, batched):

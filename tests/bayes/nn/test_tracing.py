@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 from jaxbayes import nn
-from jaxbayes.montecarlo.batches import compiled
-from jaxbayes.nn.objective import Objective
+from jaxbayes.core.compile import Program
+from jaxbayes.nn.objective import LogPosterior
 from jaxbayes.nn.task import prepare
 
 GAIN, UNUSED = 1.0, 0
@@ -50,7 +50,7 @@ def test_a_prior_follows_its_closure():
 
     def log_prior():
         task = prepare(Scaled(), X, X[:, 0], prior=prior, noise=1.0)
-        return compiled(Objective.log_prior, task.objective)(task.start, task.data)
+        return Program(LogPosterior.log_prior, task.objective)(task.start, task.data)
 
     for level in (1.0, 2.0):
         assert log_prior() == level
@@ -58,5 +58,6 @@ def test_a_prior_follows_its_closure():
 
 @pytest.mark.parametrize("build", [Scaled, lambda: nn.MLP(1, [3], 1, rngs=nnx.Rngs(0))])
 def test_modules_of_one_architecture_share_a_program(build):
-    first, second = (prepare(build(), X, X[:, 0]).objective for _ in range(2))
-    assert compiled(Objective.log_prior, first) is compiled(Objective.log_prior, second)
+    tasks = [prepare(build(), X, X[:, 0]) for _ in range(2)]
+    first, second = (Program(task.objective).trace(task.start, task.data) for task in tasks)
+    assert first.computation is second.computation

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
+from jaxbayes.core import storage
+from jaxbayes.core.extras import require
 from jaxbayes.montecarlo.calibration import Calibration
-from jaxbayes.results import problems, storage
-from jaxbayes.results.extras import require
+from jaxbayes.results import problems
 from jaxbayes.results.problems import Problem
 
 Pair = collections.namedtuple("Pair", "weights bias")

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from jaxbayes.run import checkpoint, loop, placement, settings
+from jaxbayes.core import placement
+from jaxbayes.run import checkpoint, loop
 
 KEY = jax.random.key(0)
 GIBBS = jb.gibbs({"mu": jb.mala(), "scale": jb.random_walk()})
@@ -118,17 +119,6 @@ def test_a_checkpoint_of_another_run_is_refused_by_name(name, change, tmp_path):
     with pytest.raises(ValueError, match=f"another {name}:"):
         run(tmp_path, **change)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-
-
-def test_a_kernels_description_follows_the_globals_and_integers_that_it_reads():
-    space = {"SCALE": 0.5, "position": 1.0}
-    exec("def make(n): return lambda key, state: state.position * SCALE * n", space)
-    before = settings.describe(space["make"](2))
-    assert settings.describe(space["make"](3)) != before
-    space["position"] = 2.0  # Only an attribute of this name is read.
-    assert settings.describe(space["make"](2)) == before
-    space["SCALE"] = 0.6
-    assert settings.describe(space["make"](2)) != before
 
 
 @pytest.mark.parametrize("pattern", ["state-*", "draws-*"])

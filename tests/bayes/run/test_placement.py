@@ -1,3 +1,4 @@
+import functools
 import socket
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from jaxbayes.run import native, placement
+from jaxbayes.core import placement
 
 KEY = jax.random.key(0)
 Y = np.random.default_rng(0).normal(3, 1, 64)
@@ -56,7 +57,8 @@ def test_many_chains_take_trajectories_of_equal_length():
 
 @pytest.mark.parametrize("kernel", [jb.nuts(), jb.hmc()])
 def test_many_chains_share_one_metric_and_a_buffer_of_bounded_size(kernel, monkeypatch):
-    def measure(self, function, shared, own):
+    def measure(self, function, shared, own, *fixed):
+        function = jax.vmap(functools.partial(function, *fixed), (None, 0))
         sizes = jax.tree.leaves((own, jax.eval_shape(function, shared, own)))
         raise InterruptedError(max(leaf.size for leaf in sizes))
 
@@ -76,23 +78,14 @@ def test_sharded_data_gives_the_same_posterior():
         jb.shard(Y[:-1])
 
 
-def test_only_known_operations_go_into_a_native_function():
-    def found(function, *shape):
-        return native.survey(jax.jit(function).trace(np.ones(shape, "f4")).jaxpr)
-
-    assert found(lambda x: jax.lax.scan(lambda c, y: (c + y, c), 0.0, x), 9).emitted
-    assert not found(lambda x: jax.lax.map(jnp.linalg.cholesky, x), 2, 3, 3).emitted
-    assert not found(lambda x: x @ x, 40, 40).emitted
-    assert not found(jnp.sum, 10**6).small
-
-
 @pytest.mark.parametrize(
     ("kernel", "loops"),
     [(jb.nuts(), 1), (jb.hmc(), 3), (jb.gibbs({"a": jb.hmc(), "b": jb.random_walk()}), 3)],
     ids=["ticks", "draws, thinning and leapfrog", "gibbs"],
 )
 def test_the_vmapped_programs_lower_with_no_inner_loop(kernel, loops, accelerator, monkeypatch):
-    def export(self, function, shared, own):
+    def export(self, function, shared, own, *fixed):
+        function = jax.vmap(functools.partial(function, *fixed), (None, 0))
         exported = accelerator.lower(function, shared, own)
         raise InterruptedError(exported.mlir_module())
 
@@ -135,28 +128,3 @@ def test_two_hosts_give_the_draws_of_one(tmp_path):
     for number in range(2):
         np.testing.assert_array_equal(jb.load(tmp_path / f"chains{number}").draws, alone.draws)
         assert_right(jb.load(tmp_path / f"rows{number}"))
-
-
-@pytest.mark.parametrize("rows", [7, 30_000])
-def test_a_native_function_computes_what_a_plain_one_does(rows):
-    def density(x, data):
-        mean = x[data["group"]] + data["matrix"] @ jnp.cumsum(x) + jax.nn.logsumexp(x)
-        mean += 0 * closed_over[0].sum() + closed_over[1][:rows] / 100
-        path = jax.lax.scan(lambda a, b: (jnp.tanh(a + b),) * 2, x[0], x.at[2].set(1.0))[1]
-        extra = jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, path) + jax.scipy.special.gammaln(x**2)
-        return jnp.mean(jax.nn.softplus(mean)) + extra.sum() + jax.scipy.stats.norm.logcdf(x).max()
-
-    def descend(data, x):
-        return jax.lax.fori_loop(
-            0, data["steps"], lambda _, x: x - jax.grad(density)(x, data) / 50, x
-        )
-
-    generator = np.random.default_rng(0)
-    closed_over = generator.integers(9, size=500), jnp.asarray(generator.normal(size=30_000))
-    data = {"group": generator.integers(8, size=rows), "matrix": generator.normal(size=(rows, 8))}
-    data, starts = data | {"steps": 3, "unused": 1.0}, np.linspace(0.5, 2, 8, dtype="f4")[None]
-    where = placement.Placement.choose(1, None, None)
-    program = where.lower(descend, where.share(data), starts)
-    assert program._witnessed
-    result = where.call(program, where.share(data), starts, brief=False)
-    np.testing.assert_allclose(result[0], jax.jit(descend)(data, starts[0]), rtol=1e-4)

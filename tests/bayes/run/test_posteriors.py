@@ -13,10 +13,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
 MANY_CHAINS = {"kernel": jb.hmc(), "chains": 256, "draws": 40}
 
 
-def check(posterior, **options):
+def check(posterior, sample=jb.sample, **options):
     arguments = (posterior.logdensity, posterior.init, posterior.supports)
     options |= {"data": posterior.data, "devices": jax.devices()[:1]}
-    fit = jb.sample(jax.random.key(0), *arguments, **options)
+    fit = sample(jax.random.key(0), *arguments, **options)
     mean_error, sd_error = posteriors.errors(posterior, fit.draws)
     assert mean_error < 0.15, "a mean is wrong"
     assert sd_error < 0.15
@@ -64,3 +64,14 @@ def test_the_defaults_are_right(name, double, shared):
 @pytest.mark.parametrize("name", slow_but_earnings(posteriors.BUILDERS))
 def test_many_short_chains_are_right(name, shared):
     check(posteriors.load(name, shared / "posteriors"), **MANY_CHAINS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", posteriors.BUILDERS)
+@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+def test_run_chains_is_right(name, double, shared):
+    def run(key, *arguments, data, devices):
+        return jb.diagnose(*jb.run_chains(key, *arguments, data=data))
+
+    with jax.enable_x64(double):
+        check(posteriors.load(name, shared / "posteriors"), run)

@@ -241,7 +241,7 @@ START = {"mu": 0.0, "sigma": 1.0}
 def test_bad_input_is_refused_before_the_sampler_compiles(
     logdensity, init, options, message, monkeypatch
 ):
-    monkeypatch.delattr("jaxbayes.run.loop.Loop.resume")
+    monkeypatch.delattr("jaxbayes.run.driver.Loop")
     with pytest.raises((ValueError, TypeError), match=message):
         jb.sample(KEY, logdensity, init, **options)
 
@@ -252,12 +252,11 @@ def test_a_seed_is_not_a_key():
 
 
 @pytest.mark.parametrize("calls", [5, pytest.param(100, marks=pytest.mark.slow)])
-def test_old_closures_and_data_are_let_go(calls, monkeypatch):
-    monkeypatch.setattr("jaxbayes.run.driver.PROGRAMS._size", 2)
+def test_old_closures_and_data_are_let_go(calls):
     watched = []
     for number in range(calls):
         centre, data = np.full(3, float(number)), jnp.zeros(3)
         jb.sample(KEY, lambda x, y, c=centre: -jnp.sum((x - y - c) ** 2), 0, data=data, **ONE)
         watched += [weakref.ref(centre), weakref.ref(data)]
     gc.collect()
-    assert sum(reference() is not None for reference in watched) <= 3
+    assert sum(reference() is not None for reference in watched) <= 2

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
+from jaxbayes.core import storage
 from jaxbayes.models.common import labels, running
-from jaxbayes.results import storage
 
 FORMATS = Path(__file__).parents[3] / "formats"
 

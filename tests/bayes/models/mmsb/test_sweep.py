@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxbayes.core.noise import stream
 from jaxbayes.models import mmsb
-from jaxbayes.models.common.noise import stream
 from jaxbayes.models.mmsb import events, nodes, sweep
 from jaxbayes.models.mmsb.network import HIDDEN, Form, Network
 

@@ -1,0 +1,1 @@
+"""What every other folder needs: trees, keys, compilation, batching, weights and files."""

@@ -1,0 +1,182 @@
+"""The compiled program for NUTS on its own, which is kept as small as it can be.
+
+It works on flat points only, so its states have no `position`. Random numbers come from NumPy in
+blocks, and positions and statistics are unpacked on the host, so that neither is compiled.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes.adaptation import schedule
+from jaxbayes.adaptation.contract import observe
+from jaxbayes.adaptation.tuning import shared_metrics, with_metrics, without_metrics
+from jaxbayes.core import batches
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.compile import Program, Traced
+from jaxbayes.core.placement import in_background
+from jaxbayes.core.trees import Array, PyTree, count_of, stack, take, to_host
+from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState
+from jaxbayes.kernels.nuts_chain import Chain, Transitions
+from jaxbayes.kernels.program import ChainProgram, Job, Records, join
+from jaxbayes.kernels.statistics import thinned
+from jaxbayes.kernels.trajectory import Draw, Noise
+from jaxbayes.target import Layout, Target
+
+_KEPT_AT_ONCE, _MOST_KNOWN = 256, 16
+
+
+@jax.jit
+def _value_and_gradient(density: Traced, data: PyTree, point: Array) -> tuple[Array, Array]:
+    return jax.value_and_grad(density, 1)(data, point)
+
+
+def _chunk(run: Callable[..., Any], shared: PyTree, own: PyTree) -> tuple[Array, Transitions]:
+    """One chain's transitions `first` to `last` of a block of noise."""
+    (density, data, metrics, first, last), (state, noise) = shared, own
+    state = with_metrics(state, metrics)
+    draw = Draw(state.point, state.gradient, state.logdensity, state.logdensity)
+    chain = Chain(draw, state.tuning, state.adaptation, noise)
+    return run(chain, functools.partial(_value_and_gradient, density, data), first, last)
+
+
+class NutsProgram(ChainProgram):
+    """Runs chains of NUTS."""
+
+    def __init__(self, kernel: ContinuousKernel, job: Job) -> None:
+        super().__init__(job)
+        self._kernel, self._layout = kernel, Layout.of(job.position, job.supports)
+        self._tuning = kernel.first_tuning(self._layout.size, float_dtype())
+        self._known: dict[bytes, ContinuousState] = {}
+        self._keep = job.keep and Program(job.keep)
+        self.capacity = int(np.clip(self.room_for(4 * (3 * self._layout.size + 6)), 4, 512))
+
+        def density(data: PyTree, point: Array) -> Array:
+            return Target(job.value, data).unconstrained(self._layout)(point)
+
+        point = self._point(job.position)
+        self._density = self.traced(density, point)
+        self._probe = self.placement.lower_once(_value_and_gradient, self._density, job.data, point)
+        # The sampler is traced while the check of the start compiles.
+        compiling = in_background(self._probe.compile)
+        states = stack([self._state(point, point.sum(), point)] * self.placement.chains)
+        states = schedule.begin(states) if job.tuned else states
+        noise = self._noise(np.zeros((self.placement.chains, 2), int), 0, 0)
+        run = Chain.ticking if self.placement.batched else Chain.nested
+        self.executable = self.placement.lower(_chunk, *self._arguments(states, noise, 0, 0), run)
+        compiling.result()
+
+    def _point(self, position: PyTree) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            point = self._layout.flatten(jax.tree.map(lambda leaf: leaf.astype(float), position))
+        return point.astype(float_dtype())
+
+    def _unflatten(self, points: np.ndarray) -> tuple[PyTree, np.ndarray]:
+        with np.errstate(all="ignore"):
+            position, log_jacobian = self._layout.unflatten(points.astype(float, copy=False))
+            narrow = jax.tree.map(lambda leaf: leaf.astype(points.dtype, copy=False), position)
+        return narrow, log_jacobian
+
+    def _state(self, point: Array, logdensity: Array, gradient: Array) -> ContinuousState:
+        adaptation = self._kernel.adaptation
+        return ContinuousState(None, point, logdensity, gradient, self._tuning, None, adaptation)
+
+    def _start(self, position: PyTree) -> ContinuousState:
+        """Starts are asked for several times over, so they are remembered."""
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+        if (
+            key := b"".join(leaf.tobytes() for leaf in jax.tree.leaves(position))
+        ) not in self._known:
+            point = self._point(position)
+            cached = to_host(self._probe(self._density, self.job.data, point))
+            self._known[key] = self._state(point, *cached)
+        return self._known[key]
+
+    def evaluate(self, position: PyTree) -> Array:
+        return self._start(position).logdensity
+
+    def start(self, positions: PyTree) -> ContinuousState:
+        return stack([self._start(take(positions, chain)) for chain in range(count_of(positions))])
+
+    def positions(self, states: ContinuousState) -> PyTree:
+        return self._unflatten(states.point)[0]
+
+    def prepare(self, states: ContinuousState) -> Records:
+        rows = Transitions.filled((1, 1), states.point, np.full)
+        kept, seen = (self._records(states, rows, 0, 1, warming) for warming in (False, True))
+        return jax.tree.map(lambda leaf: leaf[0, 0, ...], kept._replace(seen=seen.seen))
+
+    def _noise(self, seeds: np.ndarray, block: int, rows: int) -> Noise:
+        """A block's noise, of which only the first `rows` rows are filled in."""
+        momentum = np.zeros((len(seeds), self.capacity, self._layout.size), float_dtype())
+        words = np.empty((len(seeds), self.capacity, 2), np.uint32)
+        for chain, seed in enumerate(seeds):
+            generator = np.random.Generator(np.random.SFC64([*seed.tolist(), block]))
+            words[chain] = generator.integers(2**32, size=words.shape[1:], dtype=np.uint32)
+            generator.standard_normal(dtype=momentum.dtype, out=momentum[chain, :rows])
+        return Noise(momentum, words)
+
+    def _arguments(self, states: ContinuousState, noise: Noise, first: int, last: int) -> Any:
+        """What the chains share, and what each has of its own."""
+        metrics, span = shared_metrics(states), np.array([first, last], np.int32)
+        own = without_metrics(states, metrics), noise
+        return (self._density, self.job.data, metrics, *span), own
+
+    def advance(
+        self,
+        states: ContinuousState,
+        seeds: np.ndarray,
+        first: int,
+        rows: int,
+        thin: int,
+        *,
+        brief: bool = False,
+        warming: bool = False,
+    ) -> tuple[ContinuousState, Records]:
+        step, end, parts = first, first + rows * thin, []
+        while step < end:
+            block, low = divmod(step, self.capacity)
+            high = min(self.capacity, low + end - step)
+            arguments = self._arguments(states, self._noise(seeds, block, high), low, high)
+            step_size, buffers = to_host(
+                self.placement.call(self.executable, *arguments, brief=brief)
+            )
+            written = Transitions(*(buffer[:, low:high] for buffer in buffers))
+            states = states._replace(
+                point=written.point[:, -1].copy(),
+                gradient=written.gradient[:, -1].copy(),
+                logdensity=written.logdensity[:, -1].copy(),
+                tuning=states.tuning._replace(step_size=step_size),
+            )
+            parts.append(self._records(states, written, (first - step - 1) % thin, thin, warming))
+            step += high - low
+        records = join(parts)
+        return states, records._replace(stats=thinned(records.stats, thin))
+
+    def _records(
+        self, states: ContinuousState, rows: Transitions, skipped: int, thin: int, warming: bool
+    ) -> Records:
+        log_jacobian = np.zeros(rows.logdensity.shape)
+        if warming:
+            info = rows.info(log_jacobian)
+            tuning = states.tuning._replace(step_size=info.step_size)
+            seen = self._state(rows.point, rows.logdensity, rows.gradient)._replace(tuning=tuning)
+            return Records(None, info._asdict(), observe(seen))
+        kept, log_jacobian[:, skipped::thin] = self._unflatten(rows.point[:, skipped::thin])
+        if self._keep:
+            kept = self._kept(kept)
+        return Records(kept, rows.info(log_jacobian)._asdict(), [])
+
+    def _kept(self, positions: PyTree) -> PyTree:
+        """The user's `keep` of each draw, in batches of one size so that it compiles once."""
+        assert self._keep
+        leading = jax.tree.leaves(positions)[0].shape[:2]
+        if leading[1]:
+            kept = batches.map_draws(self._keep, batches.pooled(positions), size=_KEPT_AT_ONCE)
+            return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), kept)
+        shapes = self._keep.eval_shape(self.job.position)
+        return jax.tree.map(lambda x: np.empty(leading + x.shape, x.dtype), shapes)

@@ -1,0 +1,163 @@
+"""What the host loop needs of the compiled program that runs some chains."""
+
+import abc
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.core.compile import Program, Traced, trace
+from jaxbayes.core.keys import ON_THE_HOST
+from jaxbayes.core.native import Executable
+from jaxbayes.core.placement import Placement
+from jaxbayes.core.trees import Array, PyTree, set_row, to_host, varying_like, zeros
+from jaxbayes.kernels.statistics import merge_infos
+from jaxbayes.target import Target, checks
+from jaxbayes.target.density import LogDensity
+
+
+@dataclass(frozen=True)
+class Job:
+    """What some chains sample, where they run, and what they keep."""
+
+    position: PyTree
+    """One point, as NumPy arrays."""
+    placement: Placement
+    data: PyTree
+    """On the devices."""
+    logdensity: LogDensity | None
+    """None for a kernel that needs only the data."""
+    supports: PyTree = None
+    keep: Callable[[PyTree], PyTree] | None = None
+    """What a draw records, from the position; by default all of it."""
+    keep_state: Callable[[Any], PyTree] | None = None
+    """In place of `keep`, for a model that records more than its position."""
+    tuned: bool = True
+
+    def value(self, *args: PyTree) -> Array:
+        """The user's density, checked."""
+        if self.logdensity is None:
+            raise ValueError("This kernel needs a logdensity, and none was given.")
+        return checks.scalar_value(self.logdensity, *args)
+
+    def target(self, data: PyTree) -> Target:
+        """What kernels get as their density. However often they call it, it is traced once."""
+        return Target(self._traced_value, data, self.supports)
+
+    @functools.cached_property
+    def _traced_value(self) -> Program:
+        return Program(self.value)
+
+
+class Records(NamedTuple):
+    """What a stretch of a run leaves behind. Leaves have leading axes (chains, draws)."""
+
+    kept: PyTree
+    stats: dict[str, np.ndarray]
+    seen: list[PyTree]
+    """For warm-up: what each tuned part observed."""
+
+
+def join(parts: list[Records]) -> Records:
+    """Consecutive records as one."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x, 1), *parts)
+
+
+class ChainProgram(abc.ABC):
+    """Runs a job's chains in chunks. States are NumPy arrays that lead with an axis of chains.
+
+    A step's randomness depends only on its chain's seed and its number, so the draws do not depend
+    on how a run is cut into chunks.
+    """
+
+    capacity: int
+    """The draws that one compiled call can return."""
+    executable: Executable
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.placement = job, job.placement
+
+    @abc.abstractmethod
+    def evaluate(self, position: PyTree) -> Array:
+        """The log-density that the chains follow, at one position."""
+
+    @abc.abstractmethod
+    def start(self, positions: PyTree) -> PyTree:
+        """The state at each of these positions."""
+
+    @abc.abstractmethod
+    def positions(self, states: PyTree) -> PyTree:
+        """The inverse of `start`."""
+
+    @abc.abstractmethod
+    def prepare(self, states: PyTree) -> Records:
+        """Lower `executable` for states like these, and return the shapes of one draw's record."""
+
+    @abc.abstractmethod
+    def advance(
+        self,
+        states: PyTree,
+        seeds: np.ndarray,
+        first: int,
+        rows: int,
+        thin: int,
+        *,
+        brief: bool = False,
+        warming: bool = False,
+    ) -> tuple[PyTree, Records]:
+        """Take `rows` draws, `thin` steps apart, from step `first` on.
+
+        While `warming`, the records hold what was `seen`, and otherwise what is `kept`.
+        """
+
+    def room_for(self, row_bytes: int) -> int:
+        """The rows in a chain's buffer, which every call returns whole."""
+        return min(2**20, 2**24 // self.placement.chains) // row_bytes
+
+    def traced(self, function: Callable[..., Any], *args: Any) -> Traced:
+        """`function(data, *args)`, ready to be an argument of a program."""
+        # Without its sharding, the trace also serves inside `shard_map`.
+        data = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.job.data)
+        with checks.hints():
+            traced = trace(function, data, *args)
+        if any(isinstance(constant, jax.core.Tracer) for constant in traced.constants):
+            raise TypeError(ON_THE_HOST)
+        return self.placement.share(traced)
+
+    def set_up(self, function: Callable[..., Any], example: PyTree) -> Callable[[PyTree], PyTree]:
+        """`function(data, argument)` for the host to call a few times, with one like `example`."""
+        traced, data = self.traced(function, example), self.job.data
+        executable = self.placement.lower_once(Traced.__call__, traced, data, example)
+        return lambda argument: to_host(executable(traced, data, argument))
+
+
+def record_steps(
+    step: Callable[[Any, Array], tuple[Any, Any]],
+    record: Callable[[Any, Any], PyTree],
+    state: Any,
+    first: Any,
+    rows: Any,
+    thin: Any,
+    capacity: int,
+) -> tuple[Any, PyTree]:
+    """One chain's loop: `rows` records, `thin` steps apart, from step number `first` on."""
+    first, rows, thin = (jnp.asarray(x, np.uint32) for x in (first, rows, thin))
+    info = jax.eval_shape(step, state, first)[1]
+
+    def one_step(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        moved, info = step(carry[0], number)
+        return varying_like((moved, merge_infos(carry[1], info)), state)
+
+    def one_row(row: Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
+        start, nothing = first + row * thin, varying_like(zeros(info), state)
+        moved, merged = lax.fori_loop(start, start + thin, one_step, (carry[0], nothing))
+        values = record(moved, merged)
+        return moved, jax.tree.map(lambda rows, new: set_row(rows, row, new), carry[1], values)
+
+    buffers = zeros(jax.eval_shape(record, state, info), capacity)
+    return lax.fori_loop(np.uint32(0), rows, one_row, varying_like((state, buffers), state))
