@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.core.storage import PathLike
-from jaxbayes.models.common import ids
-from jaxbayes.models.common.tables import Column, read_table
+from jaxbayes.models.common import files, ids, matrix_market
+from jaxbayes.models.common.tables import read_table
 
-_COLUMNS = (
-    Column("user", ("user", "u", "uid", "customer", "reviewer", "rater", "member")),
-    Column("item", ("item", "i", "iid", "movie", "film", "product", "book", "isbn", "asin")),
-    Column("rating", ("rating", "r", "score", "stars", "overall", "value"), numeric=True),
-)
+_ROLES = {
+    "user": "user|u|uid|customer|reviewer|rater|member",
+    "item": "item|i|iid|movie|film|product|book|isbn|asin",
+    "rating": "rating|r|score|stars|overall|value",
+}
 
 
 def as_columns(users: Any, items: Any, ratings: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -34,7 +34,7 @@ def as_columns(users: Any, items: Any, ratings: Any) -> tuple[np.ndarray, np.nda
             f"ratings[{bad.argmax()}] is {values[bad.argmax()]}, and {bad.sum()} in all are not "
             "finite. Leave out the rows whose rating is missing."
         )
-    return users, items, values
+    return ids.checked(users, "users"), ids.checked(items, "items"), values
 
 
 def read_ratings(
@@ -45,8 +45,9 @@ def read_ratings(
     header: bool | None = None,
     decimal: str | None = None,
     comments: str | None = None,
+    encoding: str | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The users, items and ratings of a delimited text file, plain or gzipped.
+    """The users, items and ratings of a delimited or Matrix Market file, plain or gzipped.
 
     Every option is detected; where the file is ambiguous, an error names the one to pass.
 
@@ -57,6 +58,10 @@ def read_ratings(
         header: Whether the first row names the columns.
         decimal: `"."` or `","`.
         comments: The characters that start a comment line; by default `#` and `%`.
+        encoding: By default Unicode, or else Windows-1252 with a warning.
     """
-    users, items, ratings = read_table(path, _COLUMNS, columns, separator, header, comments)
+    matrix, lines = matrix_market.read(path, files.read_lines(path, encoding), "coordinate real")
+    if matrix is not None:
+        return as_columns(matrix.row + 1, matrix.col + 1, matrix.data)
+    users, items, ratings = read_table(path, lines, _ROLES, columns, separator, header, comments)
     return users.ids(), items.ids(), ratings.numbers(decimal)

@@ -1,58 +1,53 @@
-"""Text files as people save them: compressed or not, in any common encoding and line ending."""
+"""The lines of a text file, plain or gzipped."""
 
-import codecs
 import gzip
 import io
+import re
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from jaxbayes.core.storage import PathLike
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+Lines = Iterator[tuple[int, str]]
 _LONGEST_LINE = 2**26
+_ASK = 'save it as UTF-8, or name its encoding, as in encoding="cp1251".'
 
 
-def read_lines(path: PathLike) -> Iterator[str]:
-    """The lines of a file, each ending in at most one newline. gzip is unpacked as it is read."""
-    content = Path(path).expanduser().read_bytes()
+def _encoding_of(head: bytes) -> str:
+    """Unicode or Windows-1252. Given more to choose from, detectors misread most short files."""
+    from charset_normalizer import from_bytes
 
-    def unpacked() -> Any:
-        stream = io.BytesIO(content)
-        return gzip.open(stream) if content.startswith(b"\x1f\x8b") else stream
+    if len(head) == _LONGEST_LINE:  # Blank out a character that was cut in two.
+        head = head.rstrip(bytes(range(128, 256))).ljust(len(head))
+    codecs = ["utf_8", "utf_16", "utf_32", "cp1252"]
+    found = from_bytes(head, threshold=1e9, cp_isolation=codecs, preemptive_behaviour=False)
+    fits = [name for match in found for name in match.could_be_from_charset]
+    codec = min(fits, key=codecs.index, default="utf_8").replace("_", "-")
+    # An accent or a quote in UTF-8 shows a file that mixes two encodings, which must be refused.
+    return "utf-8" if codec == "cp1252" and re.search(b"\xc3[\x80-\xbf]|\xe2\x80", head) else codec
 
+
+def read_lines(path: PathLike, encoding: str | None) -> Lines:
+    """Each line with its number."""
+    stream: Any = io.BytesIO(content := Path(path).expanduser().read_bytes())
+    stream = gzip.open(stream) if content.startswith(b"\x1f\x8b") else stream  # noqa: SIM115
     try:
-        start = unpacked().read(4)
-        marked = [name for mark, name in _MARKS.items() if start.startswith(mark)]
-        for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
-            if _is_text(io.TextIOWrapper(unpacked(), encoding)):
-                return _lines(path, io.TextIOWrapper(unpacked(), encoding))
-    except (EOFError, OSError, zlib.error) as error:
-        raise ValueError(
-            f"{path} is a truncated or damaged gzip file ({error}). Fetch it again."
-        ) from None
-    raise ValueError(
-        f"{path} is not a text file in a known encoding. If it is a spreadsheet or an archive, "
-        "export or unpack it; save text as UTF-8."
-    )
-
-
-def _is_text(text: IO[str]) -> bool:
-    try:
-        return not any("\0" in piece for piece in iter(lambda: text.read(2**20), ""))
-    except UnicodeError:
-        return False
-
-
-def _lines(path: PathLike, text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
-        if len(line) == _LONGEST_LINE:
-            raise ValueError(f"{path}, line {number} has {_LONGEST_LINE:,} characters or more.")
-        if line := line.rstrip("\x1a"):  # DOS ends a file with this mark.
-            yield line
+        codec = encoding or _encoding_of(stream.read(_LONGEST_LINE))
+        stream.seek(0)
+        text = io.TextIOWrapper(stream, codec, "surrogateescape")
+        for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
+            if "\0" in line:
+                raise ValueError(f"{path} is not a text file. Export or unpack it; or {_ASK}")
+            if len(line) == _LONGEST_LINE:
+                raise ValueError(f"{path}, line {number} has {len(line):,} characters or more.")
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                raise ValueError(f"{path}, line {number} is not {codec}. Correct the file; {_ASK}")
+            yield number, line.strip("\ufeff\x1a")  # Marks at the start and end of joined files.
+    except (EOFError, OSError, zlib.error, UnicodeError, LookupError) as error:
+        raise ValueError(f"{path} is truncated, damaged or in another encoding: {error}") from None
+    if codec == "cp1252" and not encoding:
+        message = f"{path} is not Unicode, and was read as Windows-1252. If that is wrong, {_ASK}"
+        warnings.warn(message, stacklevel=2)

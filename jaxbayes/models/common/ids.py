@@ -1,13 +1,21 @@
 """Users' ids, which are any integers or strings, and the row numbers that stand for them."""
 
 import numbers
+import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+MISSING = {"", "-", "NA", "N/A", "n/a", "<NA>", "NULL", "null", "NaN", "nan", "inf", "None", r"\N"}
+CELL_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
+"""What a spreadsheet writes for a failed formula. It starts like a comment, but is none."""
+
 
 def as_ids(values: Any, name: str) -> np.ndarray:
     """`values` as int64 where they all fit, and otherwise as Python ints and strings."""
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values. Drop the rows with a missing id.")
     # NumPy would turn [1, "a"] into two strings, and [-1, 2**63] into two floats.
     array = np.asarray(values) if hasattr(values, "__array__") else np.array(values, object)
     kind = array.dtype.kind
@@ -45,6 +53,25 @@ def _plain(item: Any, name: str, index: int, shape: tuple[int, ...]) -> int | st
         f"{name}{where} is {item!s:.60}, but an id is an integer or a string. Drop rows with a "
         "missing id, and do not hold long ids as floats."
     )
+
+
+def first_damaged(distinct: Collection[int | str]) -> tuple[str, str] | None:
+    """An id that stands for none, with the cause. Among names, "NA" and "null" are names."""
+    words = [id for id in distinct if isinstance(id, str) and not re.fullmatch(r"-?[\d.,]*\d", id)]
+    for word in words:
+        is_missing = word in MISSING and len(words) <= len(distinct) / 2
+        if not word or is_missing or CELL_ERROR.fullmatch(word):
+            return word, "is missing. Fill it in, or delete the row."
+        if re.fullmatch(r"[0-9]([.,][0-9]+)?E\+[0-9]+", word):
+            return word, "was shortened by a spreadsheet. Export the column as text."
+    return None
+
+
+def checked(ids: np.ndarray, name: str) -> np.ndarray:
+    """The ids of an array, after the check that those of a file get."""
+    if ids.dtype == object and (damaged := first_damaged(dict.fromkeys(ids.flat))):
+        raise ValueError(f"In {name}, the id {damaged[0]!r} {damaged[1]}")
+    return ids
 
 
 def encode(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

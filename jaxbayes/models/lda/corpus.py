@@ -1,5 +1,6 @@
 """Documents as users have them, turned into one checked sparse matrix of counts."""
 
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -83,6 +84,12 @@ def _count_tokens(documents: Any, words: np.ndarray | None) -> tuple["csr_array"
         ids.encode(flat) if words is None else (words, ids.look_up(words, flat, "counts"))
     )
     rows, kept = np.repeat(np.arange(len(lengths)), lengths), columns >= 0
+    if kept.sum() < kept.size / 2:
+        warnings.warn(
+            f"{(~kept).sum():,} of {kept.size:,} tokens, such as {tokens[kept.argmin()]!r:.40}, "
+            "are not in the vocabulary and were left out. Check their case and their splitting.",
+            stacklevel=4,
+        )
     entries = np.ones(kept.sum(), np.int64), (rows[kept], columns[kept])
     return sparse.csr_array(entries, shape=(len(lengths), len(words))), words
 
@@ -92,7 +99,8 @@ def _checked(matrix: Any) -> "csr_array":
 
     try:
         if not sparse.issparse(matrix):
-            matrix = np.asarray(matrix)
+            masked = np.ma.is_masked(matrix)
+            matrix = matrix.astype(float).filled(np.nan) if masked else np.asarray(matrix)
             matrix = matrix if matrix.dtype.kind in "iu" else matrix.astype(float)
         entries = sparse.coo_array(matrix)
     except (TypeError, ValueError):

@@ -1,52 +1,53 @@
 """The two usual bag-of-words file formats, and their vocabulary files."""
 
+import itertools
 import re
 from array import array
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from jaxbayes.core.storage import PathLike
-from jaxbayes.models.common.files import read_lines
+from jaxbayes.models.common import files, matrix_market
 from jaxbayes.models.lda.corpus import as_counts
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_MOST_EMPTY = 10**7  # documents; each takes memory, though no room in a UCI file
+_MOST_EMPTY = 10**7  # documents; each takes memory, though no room in a file
 _NUMBER = r"[0-9]{1,9}"
-_COUNT = rf"({_NUMBER})(?:\.0*)?"  # gensim writes counts as floats.
-_ENTRY = re.compile(rf"({_NUMBER}):{_COUNT}")
-_TRIPLE = re.compile(rf"({_NUMBER})\s+({_NUMBER})\s+{_COUNT}")
+_ENTRY = re.compile(rf"({_NUMBER}):({_NUMBER})(?:\.0*)?")  # gensim writes counts as floats.
 
 
-def _content(path: PathLike) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(read_lines(path), 1):
-        if (line := line.strip()) and line[0] not in "#%":
-            yield number, line
+def _open(path: PathLike, encoding: str | None) -> tuple[Any, files.Lines]:
+    """A Matrix Market file's matrix, or else the lines that are neither blank nor comments."""
+    matrix, lines = matrix_market.read(path, files.read_lines(path, encoding))
+    return matrix, ((n, text) for n, line in lines if (text := line.strip())[:1] not in "#%")
 
 
-def _matrix(
-    path: PathLike, rows: array, columns: array, values: array, shape: tuple[int, int]
-) -> "csr_array":
+def _counts(path: PathLike, entries: Any, shape: tuple[int, int]) -> "csr_array":
     from scipy import sparse
 
-    entries = np.asarray(values), (np.asarray(rows), np.asarray(columns))
     try:
-        return as_counts(sparse.coo_array(entries, shape=shape))[0]
+        if shape[0] > (matrix := sparse.coo_array(entries, shape=shape)).nnz + _MOST_EMPTY:
+            raise ValueError(f"over {_MOST_EMPTY:,} of its documents would be empty. Correct it.")
+        return as_counts(matrix)[0]
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_ldac(path: PathLike, *, num_words: int | None = None) -> "csr_array":
+def read_ldac(
+    path: PathLike, *, num_words: int | None = None, encoding: str | None = None
+) -> "csr_array":
     """Counts from an LDA-C file: one document a line, `distinct_words id:count id:count ...`.
 
     Word ids count from 0. An empty document is the line `0`. The format does not record the size
     of the vocabulary, so pass `num_words` if the last words may not occur.
     """
+    matrix, lines = _open(path, encoding)
+    if matrix is not None:
+        entries = matrix.data, matrix.coords
+        return _counts(path, entries, (matrix.shape[0], num_words or matrix.shape[1]))
     rows, columns, values, documents = array("i"), array("i"), array("i"), 0
-    for number, line in _content(path):
+    for number, line in lines:
         size, *fields = line.split()
         if not re.fullmatch(_NUMBER, size) or int(size) != len(fields):
             raise ValueError(
@@ -71,51 +72,29 @@ def read_ldac(path: PathLike, *, num_words: int | None = None) -> "csr_array":
     if not documents:
         raise ValueError(f"{path} holds no documents.")
     shape = documents, num_words or max(columns, default=-1) + 1
-    return _matrix(path, rows, columns, values, shape)
+    return _counts(path, (values, (rows, columns)), shape)
 
 
-def read_uci(path: PathLike) -> "csr_array":
-    """Counts from a UCI bag-of-words (`docword`) file.
+def read_uci(path: PathLike, *, encoding: str | None = None) -> "csr_array":
+    """Counts from a UCI bag-of-words (`docword`) file, or from Matrix Market.
 
     Three lines give the numbers of documents, words and entries. Each entry is then a line
     `document word count`, with ids that count from 1.
     """
-    lines, sizes = _content(path), []
-    for what in ("documents", "words", "entries"):
-        number, line = next(lines, (None, ""))
-        if not re.fullmatch(_NUMBER, line):
-            where = f"line {number}" if number else "at its end"
-            raise ValueError(
-                f"{path}, {where}: a UCI file gives the number of {what} here, not {line!r:.30}."
-            )
-        sizes.append(int(line))
-    rows, columns, values = array("i"), array("i"), array("i")
-    for number, line in lines:
-        entry = _TRIPLE.fullmatch(line)
-        if not (entry and 1 <= int(entry[1]) <= sizes[0] and 1 <= int(entry[2]) <= sizes[1]):
-            raise ValueError(
-                f"{path}, line {number}: {line!r:.40} is not a document from 1 to {sizes[0]}, "
-                f"a word from 1 to {sizes[1]} and a whole count of at least 0."
-            )
-        rows.append(int(entry[1]) - 1)
-        columns.append(int(entry[2]) - 1)
-        values.append(int(entry[3]))
-    if len(values) != sizes[2]:
-        raise ValueError(
-            f"{path} announces {sizes[2]} entries but holds {len(values)}. If it is truncated, "
-            "fetch it again; otherwise correct its third line."
-        )
-    if sizes[0] > len(values) + _MOST_EMPTY:
-        raise ValueError(
-            f"{path} announces {sizes[0]:,} documents but holds {len(values):,} entries, so over "
-            f"{_MOST_EMPTY:,} would be empty. Correct its first line."
-        )
-    return _matrix(path, rows, columns, values, (sizes[0], sizes[1]))
+    (matrix, lines), sizes = _open(path, encoding), list[str]()
+    if matrix is None:
+        for what in ("documents", "words", "entries"):
+            number, line = next(lines, (len(sizes) + 1, ""))
+            if not re.fullmatch(_NUMBER, line):
+                raise ValueError(f"{path}, line {number}: a UCI file gives the number of {what}.")
+            sizes.append(line)
+        matrix = matrix_market.parse(str(path), itertools.chain([(number, " ".join(sizes))], lines))
+    return _counts(path, matrix, matrix.shape)
 
 
-def read_vocabulary(path: PathLike) -> list[str]:
+def read_vocabulary(path: PathLike, *, encoding: str | None = None) -> list[str]:
     """One word a line. Nothing is a comment, because `#` can start a word."""
-    words = [line.strip() for line in read_lines(path)]
+    words = [line.strip() for _, line in files.read_lines(path, encoding)]
     while words and not words[-1]:
         words.pop()
     if not words:

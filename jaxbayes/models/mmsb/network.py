@@ -7,16 +7,16 @@ import jax
 import numpy as np
 
 from jaxbayes.core.storage import PathLike
-from jaxbayes.models.common import ids
-from jaxbayes.models.common.tables import Column, read_table
+from jaxbayes.models.common import files, ids, matrix_market
+from jaxbayes.models.common.tables import read_table
 
 ABSENT, LINKED, HIDDEN = 0, 1, 2
 MOST_BERNOULLI_NODES = 6000
 MOST_GROUPS = 1024
-_COLUMNS = (
-    Column("source", ("source", "src", "from", "sender", "node1", "nodea", "id1", "origin")),
-    Column("target", ("target", "dst", "to", "receiver", "node2", "nodeb", "id2", "destination")),
-)
+_ROLES = {
+    "source": "source|src|from|sender|node.?[1a]|id.?1|origin",
+    "target": "target|dst|to|receiver|node.?[2b]|id.?2|destination",
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def as_pairs(pairs: Any, name: str) -> np.ndarray:
             f"{name} must have one row of two ids for each pair, but its shape is {array.shape}. "
             "Leave out weights and other columns; join two columns with zip(sources, targets)."
         )
-    return array.reshape(-1, 2)
+    return ids.checked(array.reshape(-1, 2), name)
 
 
 def index_pairs(
@@ -132,8 +132,9 @@ def read_edges(
     separator: str | None = None,
     header: bool | None = None,
     comments: str | None = None,
+    encoding: str | None = None,
 ) -> np.ndarray:
-    """The pairs of ids in a delimited text file, plain or gzipped, as (rows, 2).
+    """The pairs of ids in a delimited or Matrix Market file, plain or gzipped, as (rows, 2).
 
     Every option is detected; where the file is ambiguous, an error names the one to pass.
 
@@ -143,7 +144,11 @@ def read_edges(
         separator: `" "` stands for any run of spaces and tabs.
         header: Whether the first row names the columns.
         comments: The characters that start a comment line; by default `#` and `%`.
+        encoding: By default Unicode, or else Windows-1252 with a warning.
     """
-    table = read_table(path, _COLUMNS, columns, separator, header, comments)
+    matrix, lines = matrix_market.read(path, files.read_lines(path, encoding), mirror=False)
+    if matrix is not None:
+        return np.stack(matrix.coords, 1).astype(np.int64) + 1
+    table = read_table(path, lines, _ROLES, columns, separator, header, comments)
     integers = all(column.integers() for column in table)
     return np.stack([column.ids(integers) for column in table], 1)

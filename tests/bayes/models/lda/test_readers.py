@@ -5,8 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
+from scipy import sparse
+from scipy.io import mmwrite
 
 from jaxbayes.models import lda
+from jaxbayes.models.lda.corpus import as_counts
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -38,7 +41,7 @@ def test_generated_files_read_back(tmp_path_factory, counts, ending, encoding, p
 def test_generated_vocabularies_read_back(tmp_path_factory, words, ending, last, encoding, pack):
     path = tmp_path_factory.getbasetemp() / "vocabulary"
     path.write_bytes(pack((ending.join(words) + last).encode(encoding)))
-    assert lda.read_vocabulary(path) == words
+    assert lda.read_vocabulary(path, encoding="cp1252" if encoding == "cp1252" else None) == words
 
 
 @pytest.mark.parametrize(
@@ -66,3 +69,21 @@ def test_the_associated_press_corpus(shared):
     counts = lda.read_ldac(shared / "corpora" / "ap.ldac.gz")
     assert (counts.shape, counts.sum()) == ((2246, 10473), 435_838)
     assert len(lda.read_vocabulary(shared / "corpora" / "ap.vocab.gz")) == 10473
+
+
+@pytest.mark.parametrize("reader", [lda.read_ldac, lda.read_uci])
+@pytest.mark.parametrize("form", [np.array, sparse.coo_array])
+@pytest.mark.parametrize("counts", [[[1, 0, 2], [0, 0, 3]], [[1, 2], [2, 0]]])
+def test_counts_come_from_matrix_market_too(tmp_path, reader, form, counts):
+    mmwrite(tmp_path / "a.mtx", form(counts))
+    assert reader(tmp_path / "a.mtx").toarray().tolist() == counts
+
+
+def test_a_vocabulary_that_lacks_most_tokens_is_reported():
+    with pytest.warns(UserWarning, match="3 of 4 tokens, such as 'Cat'"):
+        as_counts([["Cat", "dog"], ["Dog", "Cat"]], ["cat", "dog"])
+
+
+def test_masked_counts_are_refused_like_nan():
+    with pytest.raises(ValueError, match=r"counts\[0, 1\] is nan"):
+        as_counts(np.ma.masked_equal([[1, 99]], 99))
