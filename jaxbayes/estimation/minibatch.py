@@ -81,7 +81,7 @@ def split_into_minibatches(
     model = density.logdensity
     if not isinstance(model, Model):
         raise TypeError("batch_size needs a jaxbayes.Model, whose likelihood has a value a row.")
-    shape = jax.eval_shape(model.log_likelihood, density.layout.unflatten(start)[0], data).shape
+    shape = Program(model.log_likelihood).eval_shape(density.layout.unflatten(start)[0], data).shape
     advice = (
         "batch_size needs a log_likelihood whose value for a row depends on that row alone, and "
         "data whose arrays have the rows on their first axis."

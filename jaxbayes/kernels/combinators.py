@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import pack_keys, unpack_keys
 from jaxbayes.core.trees import Array, PyTree, children, varying_axes, varying_like, zeros
 from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
@@ -146,7 +147,7 @@ class Mixture(_OfTheSamePosition):
             return jnp.full(leaf.shape, np.nan if leaf.dtype.kind == "f" else 0, leaf.dtype)
 
         numbers = range(len(self.kernels))
-        runs = [jax.jit(lambda number=number: run(number)) for number in numbers]  # traced once
+        runs = [Program(run, number) for number in numbers]  # traced once
         blanks = {str(n): jax.tree.map(blank, runs[n].eval_shape()[1]) for n in numbers}
 
         def branch(number: int) -> tuple[CombinedState, dict[str, Any]]:
@@ -186,7 +187,7 @@ class Repeat(Combination):
         return self.kernel.refresh(logdensity, state, position)
 
     def step(self, key: Array, logdensity: LogDensity, state: Any) -> tuple[Any, Any]:
-        step = jax.jit(lambda key, state: self.kernel.step(key, logdensity, state))
+        step = Program(lambda key, state: self.kernel.step(key, logdensity, state))
 
         def body(carry: tuple[Any, Any], key: Array) -> tuple[tuple[Any, Any], None]:
             state, info = step(key, carry[0])

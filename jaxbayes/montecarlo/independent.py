@@ -55,7 +55,7 @@ class _Proposals:
         supports: PyTree,
     ) -> None:
         self.args = typed_key(key), jax.device_put(prepare_data(data))
-        position = jax.eval_shape(propose, self.args[0])
+        position = Program(propose).eval_shape(self.args[0])
         if isinstance(logdensity, Model):
             check_model(logdensity, position, self.args[1])
             supports = logdensity.supports if supports is None else supports

@@ -56,8 +56,14 @@ def _checksum(array: Any) -> tuple[tuple[int, ...], str, int]:
 
 def digest(tree: PyTree) -> str:
     """A checksum of a tree of arrays: names, shapes, types and values."""
+
+    def at_hand(leaf: Any) -> bool:
+        return (
+            not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
+        )
+
     sums = [
-        (name, _checksum(leaf) if getattr(leaf, "is_fully_addressable", True) else leaf.shape)
+        (name, _checksum(leaf) if at_hand(leaf) else leaf.shape)
         for name, leaf in named_leaves(tree).items()
     ]
     return f"checksum {zlib.crc32(repr(sums).encode()):08x}"

@@ -128,3 +128,4 @@ def test_two_hosts_give_the_draws_of_one(tmp_path):
     for number in range(2):
         np.testing.assert_array_equal(jb.load(tmp_path / f"chains{number}").draws, alone.draws)
         assert_right(jb.load(tmp_path / f"rows{number}"))
+    assert_right(jb.extend(jb.load(tmp_path / "chains0"), location, data=Y, draws=10))
