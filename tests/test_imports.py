@@ -57,7 +57,8 @@ before, loaded = dict(jax.config.values), set(sys.modules)
 import jaxbayes, jaxbayes.models, jaxbayes.nn, jaxcpc
 [getattr(jaxcpc, name) for name in jaxcpc.__all__]
 assert {name: jax.config.values[name] for name in before} == before
-heavy = "arviz arviz_stats blackjax matplotlib numpyro optax orbax pandas sklearn".split()
+heavy = "arviz arviz_stats av blackjax matplotlib numpyro optax orbax pandas sklearn".split()
+heavy += ["charset_normalizer", "scipy.io"]
 heavy += ["scipy.linalg", "scipy.sparse", "scipy.special", "scipy.stats"]
 print([name for name in heavy if name in sys.modules and name not in loaded])
 jax.config.update("jax_num_cpu_devices", 3)  # This fails once a back end has started.
