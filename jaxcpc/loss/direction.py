@@ -1,5 +1,6 @@
 """One direction of the loss: queries that pick keys, with all that needs no matrix of scores."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -81,10 +82,11 @@ def prepare(inputs: Inputs, options: Options, key: Array | None) -> Direction:
     wide = keys.astype(shares.dtype)
     corrections, hard_log_odds, hardest = jnp.zeros_like(shares), None, None
     if hard is not None:
-        # The score of a difference, so that a copy of the positive ties with it exactly.
-        differences = hard - wide[rows.positives][:, None]
-        gaps = jnp.einsum("qd,qkd->qk", scaled, differences, precision="highest")
-        hard_log_odds, hardest = jax.nn.logsumexp(gaps, axis=1), gaps.max(axis=1)
+        score = partial(jnp.einsum, "qd,qkd->qk", scaled, precision="highest")
+        positive = wide[rows.positives][:, None]
+        hard_log_odds = jax.nn.logsumexp(score(hard) - score(positive), axis=1)
+        # Only the metrics pay for this difference, in which a copy of the positive ties exactly.
+        hardest = score(hard - positive).max(axis=1)
     if rule.several_positives or inputs.label_smoothing is not None:
         extras = inputs._replace(keys=wide, hard_negatives=hard)
         offsets = _from_targets(extras, rule, rows, segments, ones, candidates)

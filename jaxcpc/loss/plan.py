@@ -70,8 +70,10 @@ def _choose_sweep(inputs: Inputs, options: Options) -> tuple[Any, int]:
     if inputs.shared_keys is not None:
         num_keys += len(inputs.shared_keys)
     # Each block reads the keys and rewrites their gradient, which takes hundreds of rows to repay.
-    # On an accelerator, 256 MB of scores fill the device and leave the loop a few long steps.
-    rows = 512 if on_cpu else max(2**26 // num_keys, min(features, 512), 128)
+    # Narrow keys repay sooner, and with many of them a smaller block stays nearer the cache.
+    rows = 256 if features <= 128 and num_keys > 8192 else 512
+    if not on_cpu:  # 256 MB of scores fill the device and leave the loop a few long steps.
+        rows = max(2**26 // num_keys, min(features, 512), 128)
     if options.symmetric:
         return sweep_symmetric, rows
     small = count * num_keys <= (count + num_keys) * features

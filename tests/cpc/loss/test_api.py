@@ -175,4 +175,4 @@ def test_only_one_block_of_scores_exists_at_a_time(negatives):
 
     rows = jax.ShapeDtypeStruct((16384, 16), jnp.float32)
     compiled = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(rows, rows).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 512 * 16384 * 4
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * 256 * 16384 * 4
