@@ -96,5 +96,5 @@ def _count_examples(batch: Any) -> int:
 def _devices(array: Array) -> int:
     """Into how many parts the leading axis may be split. Automatic axes do not tell."""
     sharding = jax.typeof(array).sharding
-    explicit = array.shape[0] // sharding.shard_shape(array.shape)[0]
-    return explicit * math.prod(sharding.mesh.shape[axis] for axis in sharding.mesh.auto_axes)
+    axes = [*jax.tree.leaves(sharding.spec[0]), *sharding.mesh.auto_axes]
+    return math.prod(sharding.mesh.shape[axis] for axis in axes)
