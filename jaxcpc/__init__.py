@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxcpc.models.objective import CPCMetrics, cpc_loss
     from jaxcpc.models.sequence import SequenceCPC
     from jaxcpc.models.text import TextCPC
-    from jaxcpc.training.folder import load
+    from jaxcpc.training.loading import load
     from jaxcpc.training.run import Run, TrainingWarning
     from jaxcpc.training.step import TrainState, make_step
     from jaxcpc.training.train import train
@@ -41,7 +41,7 @@ _MODULES = {
     "models.objective": ["CPCMetrics", "cpc_loss"],
     "models.sequence": ["SequenceCPC"],
     "models.text": ["TextCPC"],
-    "training.folder": ["load"],
+    "training.loading": ["load"],
     "training.run": ["Run", "TrainingWarning"],
     "training.step": ["TrainState", "make_step"],
     "training.train": ["train"],

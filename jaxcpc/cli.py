@@ -160,8 +160,9 @@ def probe(
 
         from jaxcpc.data.labels import read_labels
         from jaxcpc.data.source import Reading
-        from jaxcpc.training.folder import RunFolder, untrained
+        from jaxcpc.training.folder import RunFolder
         from jaxcpc.training.inputs import open_data
+        from jaxcpc.training.loading import untrained
 
         _check_output(plot, _PICTURES)
         model, baseline = jaxcpc.load(run, best=best), untrained(RunFolder(run))

@@ -17,10 +17,8 @@ from jaxcpc.data.source import DataWarning, Reading, printable
 from jaxcpc.models.cpc import CPC
 from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import is_first_host, on_any_host
-from jaxcpc.training.kind import all_kinds
 
 FORMAT, VERSION = "jaxcpc run", 2
-_SIZES = ("features", "stride", "width", "steps", "vocabulary_size")
 
 
 class RunFolder:
@@ -131,7 +129,7 @@ class RunFolder:
         same_data = old.get("data") == new["data"]
         if not exact and str(old.get("data")).split()[:1] == new["data"].split()[:1]:
             old["data"] = new["data"]  # As many examples, or a stream again.
-        if changes := _changes(old, new) + _changes(stored["model"], given["model"]):
+        if changes := differences(old, new) + differences(stored["model"], given["model"]):
             raise ValueError(
                 f"{self.name} holds a run with other settings: {'; '.join(changes)}. Resume it "
                 "with its own settings, or train in a new folder. A finished run takes more steps."
@@ -156,7 +154,7 @@ class RunFolder:
             trained = nnx.clone(model)
             fingerprint = checkpoints.restore_model(self.checkpoints, trained)
             if not identity.computes_the_same(trained, fingerprint, training=True):
-                raise _computes_something_else(self)
+                raise computes_something_else(self)
             # `train` works in place, so a repeated call may bring the run's latest weights.
             if not identity.other_weights(weights, _weights(trained, exact)):
                 return
@@ -230,83 +228,20 @@ def _is_model(stored: dict[str, Any]) -> bool:
     )
 
 
-def _changes(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+def differences(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
     changes = []
     for name in {**stored, **given}:
         old, new = stored.get(name), given.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
-            changes += _changes(old, new)[:3]
+            changes += differences(old, new)[:3]
         elif old != new:
             brief = len(f"{old}{new}") < 120
             changes.append(f"{name} was {old!r} and is now {new!r}" if brief else f"{name} differ")
     return changes
 
 
-def untrained(folder: RunFolder) -> CPC:
-    """The run's model with fresh weights."""
-    stored = folder.record()["model"]
-    classes: dict[str, Any] = {kind.model.__name__: kind.model for kind in all_kinds()}
-    if str(stored.get("class")) not in classes:
-        raise _only_the_user_can_build(folder)
-    # Each size is at most some weight's length, unless the user replaced the part that has it.
-    longest = max((size for shape in stored["weights"].values() for size in shape), default=0)
-    for name in _SIZES:
-        if (
-            isinstance(size := (stored["arguments"] or {}).get(name), int | float)
-            and size > longest
-        ):
-            raise ValueError(
-                f"{folder.name}/run.json gives {name} as {size}, more than its weights allow. "
-                "It is damaged, or the model has parts of your own: then build that model again "
-                "and call jaxcpc.load(path, model)."
-            )
-    try:
-        model = classes[stored["class"]](**stored["arguments"], rngs=nnx.Rngs(0))
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder.name}/run.json is damaged: {error!s:.200}") from error
-    built = describe(model)
-    if any(built[part] != stored.get(part) for part in ("parts", "weights")):
-        raise _only_the_user_can_build(folder)
-    return model
-
-
-def _only_the_user_can_build(folder: RunFolder) -> ValueError:
-    return ValueError(
-        f"{folder.name} holds a model with parts of your own, and a run stores no code. "
-        "Build that model again and call jaxcpc.load(path, model)."
-    )
-
-
-def _computes_something_else(folder: RunFolder) -> ValueError:
+def computes_something_else(folder: RunFolder) -> ValueError:
     return ValueError(
         f"{folder.name} holds another model: with its weights, this one computes something else. "
         "Build it as it was trained, with the same activations, padding and skip."
     )
-
-
-def load(path: str | os.PathLike, model: CPC | None = None, *, best: bool = False) -> CPC:
-    """The model of a run's newest checkpoint, as an NNX module. No code is loaded.
-
-    A model with parts of your own must be built again and passed as `model`, which is filled in.
-    It is refused if it computes something else than the model that was trained.
-    With `best`, the weights are those that `train(keep_best=True)` kept.
-    """
-    folder = RunFolder(path)
-    stored = folder.record()["model"]
-    if not checkpoints.saved_steps(folder.checkpoints):
-        raise ValueError(f"{folder.name} has no checkpoint yet. Train it again to go on.")
-    if best and not checkpoints.saved_steps(folder.best):
-        raise ValueError(f"{folder.name} kept no best checkpoint. Train with keep_best=True.")
-    # Work on a copy, so that a model that is refused stays as it was.
-    loaded = untrained(folder) if model is None else nnx.clone(model)
-    loaded._adopt(stored["arguments"] or {})
-    if changes := _changes(stored, describe(loaded)):
-        raise ValueError(f"{folder.name} holds another model: {'; '.join(changes)}.")
-    fingerprint = checkpoints.restore_model(folder.best if best else folder.checkpoints, loaded)
-    if not identity.computes_the_same(loaded, fingerprint, training=False):
-        raise (_only_the_user_can_build if model is None else _computes_something_else)(folder)
-    if model is None:
-        return loaded
-    model._adopt(stored["arguments"] or {})
-    nnx.update(model, nnx.state(loaded))
-    return model

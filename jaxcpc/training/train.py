@@ -164,7 +164,7 @@ def train(
         write_rows(rows)
         source.warn_of_damage()
         answer = callback and callback(result(_updated(nnx.clone(model), loop.state), loop, []))
-        return isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+        return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
 
     with contextlib.ExitStack() as held:
         history, same_data = [], True

@@ -15,7 +15,8 @@ from flax import nnx
 
 import jaxcpc
 from jaxcpc.training import checkpoints
-from jaxcpc.training.folder import RunFolder, describe, untrained
+from jaxcpc.training.folder import RunFolder, describe
+from jaxcpc.training.loading import untrained
 
 STORED = Path(__file__).parents[2] / "formats" / "cpc_run_v1"
 _generator = np.random.default_rng(0)
