@@ -1,10 +1,10 @@
-"""What `JAXBAYES_NATIVE=0` costs: a first and a later call with it, over the same without it."""
+"""What `JAXBAYES_NATIVE=0` costs: a call's time with it over the same call's without it."""
 
-import json
 import os
-import subprocess
-import sys
 import time
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,40 +12,38 @@ import numpy as np
 import jaxbayes as jb
 from benchmarks.sampling import sources
 from benchmarks.suite.tables import table
+from jaxbayes.core import compile
 from jaxbayes.models import lda
 
-CASES = ("eight_schools", "garch", "lda")
+ROUNDS = 3
 
 
-def measure(case: str) -> list[float]:
-    """The seconds of a first call, and of the fastest of three more."""
-    counts = np.random.default_rng(0).poisson(0.2, (1000, 1000))
-    posterior = None if case == "lda" else sources.load(case, None)
-    times = []
-    for seed in range(4):
-        key, start = jax.random.key(seed), time.perf_counter()
-        if posterior is None:
-            lda.fit(key, counts, num_topics=10, sweeps=50)
-        else:
-            jb.sample(
-                key, posterior.logdensity, posterior.init, posterior.supports, data=posterior.data
-            )
-        times.append(time.perf_counter() - start)
-    return [times[0], min(times[1:])]
+def ratios(run: Callable[[], Any]) -> list[float]:
+    """For a call that compiles and for the next one, from the best of interleaved rounds."""
+    seconds = np.empty((ROUNDS, 2, 2))
+    for round_, switch, call in np.ndindex(seconds.shape):
+        os.environ["JAXBAYES_NATIVE"] = str(switch)
+        if not call:
+            jax.clear_caches()
+            compile._CACHE.clear()
+        start = time.perf_counter()
+        run()
+        seconds[round_, switch, call] = time.perf_counter() - start
+    plain, native = seconds.min(0)
+    return list(plain / native)
 
 
 def main() -> None:
-    """Print the table. Each case runs in a fresh process, which names it as its argument."""
-    if sys.argv[1:]:
-        print(json.dumps(measure(sys.argv[1])))
-        return
-
-    def run(case: str, switch: str) -> np.ndarray:
-        command = [sys.executable, "-W", "ignore", "-m", __spec__.name, case]
-        environment = os.environ | {"JAXBAYES_NATIVE": switch}
-        return np.array(json.loads(subprocess.check_output(command, env=environment)))
-
-    rows = [[case, *(run(case, "0") / run(case, "1"))] for case in CASES]
+    """Print the table."""
+    warnings.simplefilter("ignore", jb.SamplingWarning)
+    key, schools = jax.random.key(0), sources.load("eight_schools", None)
+    problem = schools.logdensity, schools.init, schools.supports
+    counts = np.random.default_rng(0).poisson(0.5, (300, 400))
+    cases = {
+        "eight schools": lambda: jb.sample(key, *problem, data=schools.data),
+        "LDA, 100 topics": lambda: lda.fit(key, counts, num_topics=100, sweeps=20, draws=1),
+    }
+    rows = [[name, *ratios(run)] for name, run in cases.items()]
     print(table(["case", "× first call", "× compiled"], rows))
 
 

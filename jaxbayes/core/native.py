@@ -58,7 +58,7 @@ _refusals: list[str] = []
 def _report(reason: str) -> None:
     logging.getLogger("jaxbayes").warning(
         "jaxbayes is using plain compilation, because %s. Results are as right, but small models "
-        "run more slowly on a CPU. Set JAXBAYES_NATIVE=0 to choose this and silence the message.",
+        "may be slower on a CPU. Set JAXBAYES_NATIVE=0 to choose this and silence the message.",
         reason,
     )
 

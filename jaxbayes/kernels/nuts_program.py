@@ -24,7 +24,7 @@ from jaxbayes.kernels.nuts_chain import Chain, Transitions
 from jaxbayes.kernels.program import ChainProgram, Job, Records, join
 from jaxbayes.kernels.statistics import thinned
 from jaxbayes.kernels.trajectory import Draw, Noise
-from jaxbayes.target import Layout, Target
+from jaxbayes.target import Layout, Target, checks
 
 _KEPT_AT_ONCE, _MOST_KNOWN = 256, 16
 
@@ -55,7 +55,8 @@ class NutsProgram(ChainProgram):
         self.capacity = int(np.clip(self.room_for(4 * (3 * self._layout.size + 6)), 4, 512))
 
         def density(data: PyTree, point: Array) -> Array:
-            return Target(job.value, data).unconstrained(self._layout)(point)
+            checked = functools.partial(checks.scalar_value, job.logdensity)
+            return Target(checked, data).unconstrained(self._layout)(point)
 
         point = self._point(job.position)
         self._density = self.traced(density, point)

@@ -21,6 +21,10 @@ from jaxbayes.target import Target, checks
 from jaxbayes.target.density import LogDensity
 
 
+def _no_density(*_: Any) -> Any:
+    raise ValueError("This kernel needs a logdensity, and none was given.")
+
+
 @dataclass(frozen=True)
 class Job:
     """What some chains sample, where they run, and what they keep."""
@@ -39,19 +43,13 @@ class Job:
     """In place of `keep`, for a model that records more than its position."""
     tuned: bool = True
 
-    def value(self, *args: PyTree) -> Array:
-        """The user's density, checked."""
-        if self.logdensity is None:
-            raise ValueError("This kernel needs a logdensity, and none was given.")
-        return checks.scalar_value(self.logdensity, *args)
-
     def target(self, data: PyTree) -> Target:
         """What kernels get as their density. However often they call it, it is traced once."""
         return Target(self._traced_value, data, self.supports)
 
     @functools.cached_property
     def _traced_value(self) -> Program:
-        return Program(self.value)
+        return Program(checks.scalar_value, self.logdensity or _no_density)
 
 
 class Records(NamedTuple):
