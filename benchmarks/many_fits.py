@@ -87,6 +87,8 @@ def main() -> None:
     """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="how many data sets")
+    parser.add_argument("--quick", dest="count", action="store_const", const=100, help="only 100")
+    parser.add_argument("--data", help="unused, since the data are simulated")
     parser.add_argument("--only", choices=LIBRARIES, help="print one library's figures as JSON")
     given = parser.parse_args()
     if given.only:
