@@ -55,6 +55,7 @@ class NutsProgram(ChainProgram):
         self.capacity = int(np.clip(self.room_for(4 * (3 * self._layout.size + 6)), 4, 512))
 
         def density(data: PyTree, point: Array) -> Array:
+            assert job.logdensity is not None
             checked = functools.partial(checks.scalar_value, job.logdensity)
             return Target(checked, data).unconstrained(self._layout)(point)
 
