@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import enum
+import importlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -293,6 +294,7 @@ def _plain_messages() -> Iterator[None]:
         for category in (jaxcpc.DataWarning, jaxcpc.TrainingWarning):
             warnings.simplefilter("always", category)
         try:
+            importlib.import_module("jaxcpc.versions")
             yield
         except (OSError, ValueError, FloatingPointError, ImportError) as error:
             _say(*f"Error: {error}".splitlines(), error=True)

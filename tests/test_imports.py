@@ -71,7 +71,7 @@ def test_the_command_line_does_not_wait_for_jax():
     assert python("import sys, jaxcpc.cli; print('jax' in sys.modules)").stdout.strip() == "False"
 
 
-@pytest.mark.parametrize("use", ["import jaxbayes.nn", "from jaxcpc import AudioCPC"])
+@pytest.mark.parametrize("use", ["import jaxbayes.nn", "from jaxcpc import train"])
 def test_a_flax_that_clashes_with_jax_is_named_with_a_pair_that_works(use):
     with pytest.raises(subprocess.CalledProcessError) as failed:
         python(f"import sys; sys.modules['flax.nnx'] = None; {use}")
