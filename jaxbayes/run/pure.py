@@ -230,11 +230,9 @@ def run_chains(
         The draws and their statistics, with leading axes (chains, draws). Compiled code cannot
         warn, so pass both to `diagnose` before trusting them.
 
-    >>> def fit(y):
-    ...     return run_chains(jax.random.key(0), lambda mu, y: -((y - mu) ** 2) / 2, 0, data=y)
-    >>> draws, stats = jax.vmap(fit)(jnp.array([1.0, 5.0]))
-    >>> draws.shape, draws.mean((1, 2)).round().tolist()
-    ((2, 4, 1000), [1.0, 5.0])
+    >>> draws, stats = run_chains(jax.random.key(0), lambda mu: -((mu - 5) ** 2) / 2, 0)
+    >>> draws.shape, round(diagnose(draws, stats).summary()["params"]["mean"])
+    ((4, 1000), 5)
     """
     kernel = as_kernel(nuts() if kernel is None else kernel, "run_chains")
     lengths = whole_number("chains", chains), whole_number("draws", draws)

@@ -52,7 +52,7 @@ def write_sequence(path, kind, generator):
     ("kind", "write", "ending"),
     [
         ("audio", write_audio, "wav"),
-        ("image", write_image, "jpg"),
+        pytest.param("image", write_image, "jpg", marks=pytest.mark.slow),
         ("text", write_text, "txt"),
         ("sequence", write_sequence, "npy"),
     ],
@@ -86,6 +86,7 @@ def test_train_embed_and_probe(tmp_path, kind, write, ending):
     assert "commonest class   50.0%" in output
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_encoding(tmp_path):
     data, folder, table = tmp_path / "data", tmp_path / "run", tmp_path / "labels.csv"
     data.mkdir()

@@ -55,13 +55,16 @@ def test_a_dropped_jacobian_is_caught():
 
 
 @pytest.mark.parametrize("name", posteriors.BUILDERS)
-@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+@pytest.mark.parametrize(
+    "double", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["float32", "float64"]
+)
 def test_the_defaults_are_right(name, double, shared):
     with jax.enable_x64(double):
         check(posteriors.load(name, shared / "posteriors"))
 
 
-@pytest.mark.parametrize("name", slow_but_earnings(posteriors.BUILDERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", posteriors.BUILDERS)
 def test_many_short_chains_are_right(name, shared):
     check(posteriors.load(name, shared / "posteriors"), **MANY_CHAINS)
 

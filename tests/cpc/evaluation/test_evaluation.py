@@ -95,6 +95,7 @@ def test_a_probe_refuses_bad_input(arguments, message):
         jaxcpc.probe(*arguments)
 
 
+@pytest.mark.slow
 def test_fine_tuning_classifies_and_trains_only_its_own_copy_of_the_encoder():
     digits = load_digits()
     images, labels = digits.images[:200] / 16, digits.target[:200].astype(str)
