@@ -45,7 +45,9 @@ _EMITTED = frozenset(
     stop_gradient sub tan tanh tile transpose unstack while xor
     """.split()  # noqa: SIM905
 )
-_IN_ANY_PROGRAM = _EMITTED - {"scatter", "scatter-add"}  # Those need the options of `lower`.
+_IN_ANY_PROGRAM = _EMITTED - {"scatter", "scatter-add"}  # Those need the options of `lower`,
+if jax.__version_info__[:2] == (0, 11):  # and this version cannot emit them with any.
+    _EMITTED = _IN_ANY_PROGRAM
 _MOVES = frozenset({"broadcast_in_dim", "dynamic_slice", "dynamic_update_slice", "gather", "slice"})
 _UNEMITTED_TYPES = ("bfloat16", "float16", "complex64", "complex128")
 _LARGEST = 2**18  # Beyond this many values an operation outweighs its dispatch, and uses threads.

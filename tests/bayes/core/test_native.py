@@ -122,5 +122,6 @@ def test_a_native_function_computes_what_a_plain_one_does(rows):
     where = Placement.choose(1, None, None)
     program = where.lower(descend, where.share(data), starts)
     result = where.call(program, where.share(data), starts, brief=False)
-    assert MARK in program._compiled.as_text() and program.is_native
+    assert program.is_native == (jax.__version__ != "0.11.2")  # That one emits no scatter.
+    assert MARK in program._compiled.as_text() or not program.is_native
     np.testing.assert_allclose(result[0], jax.jit(descend)(data, starts[0]), rtol=1e-4)
