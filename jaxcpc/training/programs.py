@@ -28,14 +28,17 @@ def compiled(function: Callable, module: nnx.Module) -> Callable:
             return function(nnx.merge(graph, state, copy=True), *inputs)
 
         closed, result = jax.make_jaxpr(pure, return_shape=True)(state, *structure.unflatten(types))
-        program = _program(_Computation(_key(closed.jaxpr, constants=False), closed.jaxpr))
-        return program, closed.consts, jax.tree.structure(result)
+        # JAX reuses its float32 copy of a NumPy array, changed or not, while anything holds that.
+        inputs = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        jaxpr = closed.jaxpr.replace(constvars=[], invars=inputs)
+        constants = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts]
+        return _program(_Computation(_key(jaxpr), jaxpr)), constants, jax.tree.structure(result)
 
     def run(*inputs: Any) -> Any:
         arrays, structure = jax.tree.flatten(inputs)
         types = (jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype) for x in arrays)
         program, constants, result = trace(structure, *types)
-        return result.unflatten(program(constants, *jax.tree.leaves(state), *arrays))
+        return result.unflatten(program(*constants, *jax.tree.leaves(state), *arrays))
 
     return run
 
@@ -48,13 +51,13 @@ class _Computation:
 
 @functools.lru_cache(maxsize=32)
 def _program(computation: _Computation) -> Callable:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, computation.jaxpr))
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, computation.jaxpr, []))
 
 
-def _key(value: Any, *, constants: bool = True) -> Hashable:
+def _key(value: Any) -> Hashable:
     """Equal for jaxprs that compute the same. Their printed form would leave arrays out."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        arrays = tuple(getattr(value, "consts", ())) if constants else ()
+        arrays = getattr(value, "consts", ())
         return _equations(getattr(value, "jaxpr", value)), tuple(map(_contents, arrays))
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
