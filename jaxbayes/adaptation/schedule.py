@@ -88,9 +88,11 @@ class Warmup(NamedTuple):
         self, states: PyTree, before: list[Any], window: Window
     ) -> tuple["Warmup", PyTree]:
         """Only a part that sees all the parameters can judge the chains."""
+        if not can_judge(states):
+            return self, states
         found, whole = [], Assessment()
         for part, old, seen in zip(tuned_parts(states), before, window.seen, strict=True):
-            if seen is not None and can_judge(states):
+            if seen is not None:
                 found.append(part.adaptation.assess(part, old.tuning, window._replace(seen=seen)))
                 whole = found[-1] if _sees_all(part, states) and not whole.settled else whole
         if whole.runaway >= 0:

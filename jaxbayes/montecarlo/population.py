@@ -91,10 +91,8 @@ class Population:
         metrics = shared_metrics(self._states, always=True)
         states = without_metrics(self._states, metrics)
         states, seen = to_host(self._step(seed, states, metrics, self._args))
-        states, self._steps = (
-            with_metrics(states, for_each(metrics, count_of(states))),
-            self._steps + 1,
-        )
+        states = with_metrics(states, for_each(metrics, count_of(states)))
+        self._steps += 1
         seen = jax.tree.map(lambda leaf: leaf[:, None], seen)
         self._states = schedule.update(states, Window(seen, np.ones(1, bool), 1, self._steps, 1))
         return states.position
