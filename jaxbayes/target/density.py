@@ -1,7 +1,8 @@
 """A log-density together with what kernels need to know about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,12 @@ class Model:
     log_prior: LogDensity
     log_likelihood: LogDensity
     supports: PyTree = field(default=None, hash=False)
+    derived: Callable[[PyTree, PyTree], PyTree] | None = None
+    """`derived(params, data)`: named quantities to compute for each draw, as `fit.derived`."""
+    dims: Mapping[str, Sequence[str | None]] | None = field(default=None, compare=False)
+    """The names of the axes of parameters and derived quantities, as in `{"a": ["county"]}`."""
+    coords: Mapping[str, Any] | None = field(default=None, compare=False)
+    """The labels along those axes, as in `{"county": ["Aitkin", "Anoka"]}`."""
 
     def __call__(self, params: PyTree, data: PyTree = None) -> Array:
         return self.log_prior(params) + jnp.sum(self.log_likelihood(params, data))
