@@ -16,7 +16,8 @@ _TITLE = r"(?i)[\W_]*+(book|movie)?[\W_]*+(%s)[\W_]*+(node)?[\W_]*+(id|name|s)?[
 _TIME = re.compile(r"[0-9]{9,}(\.[0-9]*)?|(19|20)[0-9]{2}([0-9]{4})?")
 
 
-def _titled(row: list[str], roles: Roles) -> list[list[int]]:
+def titled(row: list[str], roles: Roles) -> list[list[int]]:
+    """For each role, the places in the row of the titles that it goes by."""
     return [[n for n, x in enumerate(row) if re.fullmatch(_TITLE % t, x)] for t in roles.values()]
 
 
@@ -43,9 +44,9 @@ def find_header(
 
     known = None
     for index, row in enumerate(rows[:20] if header is not False else ()):
-        if all(titled := _titled(row, roles)) or (names and names <= set(row)):
+        if all(places := titled(row, roles)) or (names and names <= set(row)):
             known, header = index, True
-        recurs = len(row) == width and not any(titled) and any(uses[x] > 1 for x in row[:2])
+        recurs = len(row) == width and not any(places) and any(uses[x] > 1 for x in row[:2])
         if index == known or (all(row[:width]) and (recurs or numbers[index] > words[index])):
             break
     for start, row in list(enumerate(rows))[known:]:
@@ -75,7 +76,7 @@ def find_places(
     where: str, titles: list[str], rows: Rows, roles: Roles, given: Sequence[str | int] | None
 ) -> list[int]:
     """The columns as given, or by their titles, or else the first ones unless that is in doubt."""
-    found, wanted = _titled(titles, roles), ", ".join(roles)
+    found, wanted = titled(titles, roles), ", ".join(roles)
     if not rows:
         raise ValueError(f"{where} is a header, but there are no rows.")
     if given is not None:

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -42,10 +43,19 @@ def _split(
         raise ValueError(f"{path}, line {first}: a quote is never closed. Close it.") from None
 
 
-def _separator(path: PathLike, lines: list[tuple[int, str]], wanted: int) -> str:
-    """The separator that gives most lines one width. Spaces win only by the numbers they give."""
+def _is_whole(line: str, separator: str) -> bool:
+    """Whether every quote in the line belongs to a cell that is quoted from end to end."""
+    mark = r"\s" if separator == " " else re.escape(separator)
+    return '"' not in re.sub(rf'(^|{mark}) ?"([^"]|"")*+"(?= *+$| ?{mark})', "", line.strip())
+
+
+def _separator(path: PathLike, lines: list[tuple[int, str]], roles: layout.Roles) -> str:
+    """The separator of a header with the usual titles, or the one that gives most lines one width.
+
+    Spaces win only by the numbers they give. A file that two separators fit as well is refused.
+    """
     lines = [(n, line.replace('"', "") if line.count('"') % 2 else line) for n, line in lines]
-    ids = slice(None if "\t" in lines[-1][1] else 2)
+    wanted, ids = len(roles), slice(None if "\t" in lines[-1][1] else 2)
 
     def merit(separator: str) -> tuple[int, ...]:
         rows = []
@@ -53,13 +63,24 @@ def _separator(path: PathLike, lines: list[tuple[int, str]], wanted: int) -> str
             rows = [x for _, x in _split(path, lines, separator, "", []) if len(x) >= wanted]
         count = max(Counter(map(len, rows)).values(), default=0)
         found = ([*map(is_number, row[:50])] for row in rows)
-        numeric = sum(any(x[2:]) if wanted > 2 else all(x[ids]) for x in found) > count / 2
+        numeric = sum(any(x[2:]) if wanted > 2 else all(x[ids]) for x in found) >= count / 2 > 0
         fits = count >= len(lines) / 2
-        is_whole = not any(' "' in cell for row in rows[-1:] for cell in row)  # No quote is torn.
-        return fits, numeric, fits and is_whole and separator != " ", is_whole, count
+        is_titled = separator != " " and any(all(layout.titled(x[:50], roles)) for x in rows[:20])
+        is_whole = _is_whole(lines[-1][1], separator)
+        # Spaces rival commas only where those could be decimal marks.
+        is_likely = separator != " " or bool(re.search(r"[^,] -?\d+,\d+\s*$", lines[-1][1]))
+        is_rare = separator in ("::", "\t")  # No id holds one, so it wins a tie.
+        return is_titled, fits, numeric, fits and is_whole and is_likely, is_whole, count, is_rare
 
-    if not merit(best := max(("::", "\t", ";", ",", "|", " "), key=merit))[-1]:
+    merits = {separator: merit(separator) for separator in ("::", "\t", ";", ",", "|", " ")}
+    best, rival, *_ = sorted(merits, key=merits.__getitem__, reverse=True)
+    if not merits[best][-2]:
         raise ValueError(f"{path}, line {lines[-1][0]} has not {wanted} columns. Pass separator=.")
+    if merits[best] == merits[rival]:
+        raise ValueError(
+            f"{path}, line {lines[-1][0]} could be split at {best!r} or at {rival!r}, and no "
+            f"header says which. Pass separator={best!r} or separator={rival!r}."
+        )
     return best
 
 
@@ -79,7 +100,7 @@ def read_table(
     if not (sample := list(itertools.islice(ahead, _SAMPLE))):
         raise ValueError(f'{path} holds no rows. If its ids start with # or %, pass comments="".')
     del ahead  # Otherwise `tee` would keep every line.
-    separator = separator or _separator(path, sample, len(roles))
+    separator = separator or _separator(path, sample, roles)
     rest = _split(path, lines, separator, marks, skipped)
     numbers, rows = zip(*itertools.islice(rest, _SAMPLE), strict=True)
     opens_with_quote = {number for number, line in sample if line.startswith('"')}

@@ -36,6 +36,7 @@ def file(tmp_path_factory):
         'Export,,\nu,i,r\n1,10,"3,5"\n2,20,4\n3,10,"0,5"\n',
         "# a, b, c\n%d\n1\t10\t3.5\n#9\t9\t9\n2\t20\t4\n3\t10\t0.5\n",
         'rating,note,item,user\n3.5,"two\nlines",10,1\n4,,20,2\n0.5,5" disc,10,3\n',
+        "1, 10, 3.5\n2, 20, 4\n3, 10, 0.5\n",
         ",a,b,c\n0,1,10,3.5\n1,2,20,4\n2,3,10,0.5\n",
         "sep=;\nuser;item;rating;;\n1.0;10;3.5;;\n2.0;20;4;;\n3.0;10;5e-1;;\n",
         "1,10,3.5\r2,20,4\r3,10,0.5\r".encode("utf-16"),
@@ -56,6 +57,9 @@ def test_ratings_as_people_save_them_read_like_a_clean_file(file, content):
         ("to,from\n2,1\n", [[1, 2]]),
         ("Ann Lee,Bo Li\nBo Li,Cy Ng\n", [["Ann Lee", "Bo Li"], ["Bo Li", "Cy Ng"]]),
         ("Friends\nsource;target\nZoë;=1+1\n", [["Zoë", "=1+1"]]),
+        ("Lee, Ann\tLi, Bo\nLi, Bo\tNg, Cy\n", [["Lee, Ann", "Li, Bo"], ["Li, Bo", "Ng, Cy"]]),
+        ("from;to;note\na,b;c;x\nc;d,e\nd,e;c;;\n", [["a,b", "c"], ["c", "d,e"], ["d,e", "c"]]),
+        ('a,"b;c"\n"b;c",a\n', [["a", "b;c"], ["b;c", "a"]]),
         ("007,7\n7,8\n", [["007", "7"], ["7", "8"]]),
         ("ann,7\n7,8\n8,9\n", [["ann", "7"], ["7", "8"], ["8", "9"]]),
         ("ann,bo\n7,8\nbo,7\n8,9\n9,7\n7,1\n", None),
@@ -84,6 +88,7 @@ def test_edge_lists(file, content, pairs):
         (read_ratings, gzip.compress(b"1,2,3\n" * 99, mtime=0)[:-9], "truncated"),
         (read_edges, "left,right\nann,bo\nbo,cy\n", "line 1: .* header=True or header=False"),
         (read_edges, "from,to\nann,bo\n#jax,ann\n", "line 3: .* a comment or a row"),
+        (read_edges, "Lee, Ann;Li, Bo\nLi, Bo;Ng, Cy\n", "split at ';' or at ','"),
         (read_edges, "1\n2\n", "Pass separator="),
         (read_edges, "", "no rows"),
     ],
@@ -127,8 +132,39 @@ def test_generated_files_read_back(file, data, ids, separator, above, decimal, e
     csv.writer(text, delimiter=separator, lineterminator=ending).writerows(
         (user, item, str(rating).replace(".", decimal)) for user, item, rating in rows
     )
-    found = read_ratings(file((above.format(separator) + text.getvalue()).encode(encoding)))
+    path = file((above.format(separator) + text.getvalue()).encode(encoding))
+    try:
+        found = read_ratings(path)
+    except ValueError as error:
+        # Only decimal commas, with commas in every row's ids and no header, leave a doubt.
+        assert not above and decimal == "," and all("," in f"{u}{i}" for u, i, _ in rows)
+        assert f"separator={separator!r}" in str(error)
+        found = read_ratings(path, separator=separator)
     assert list(zip(*(column.tolist() for column in found), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "separator", "cells"),
+    [
+        ("user;item;rating", "x,x;x,x;0,0", ";", ["x,x", "x,x", 0]),
+        ("user;item;rating", '"x;x";x,x;0,0', ";", ["x;x", "x,x", 0]),
+        ("who;what;stars", "Lee, Ann;Heat;3,5", ";", ["Lee, Ann", "Heat", 3.5]),
+        ("user|item|rating", "Lee, Ann|Heat|3,5", "|", ["Lee, Ann", "Heat", 3.5]),
+        ("user item rating", "Lee,Ann Heat 3,5", " ", ["Lee,Ann", "Heat", 3.5]),
+        ("user,item,rating", "Ann Lee,Rocky 2,4", ",", ["Ann Lee", "Rocky 2", 4]),
+    ],
+)
+def test_a_header_settles_two_separators_and_without_it_both_are_named(
+    file, header, row, separator, cells
+):
+    for copies in (1, 3):
+        found = read_ratings(file("\n".join([header, *[row] * copies])))
+        assert [column[-1] for column in found] == cells
+    if '"' not in row:
+        with pytest.raises(ValueError, match="line 1 could be split at") as error:
+            read_ratings(file(row))
+        assert f"separator={separator!r}" in str(error.value)
+    assert [column[0] for column in read_ratings(file(row), separator=separator)] == cells
 
 
 @pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "n/a", "-", "1E+15"])
