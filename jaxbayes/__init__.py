@@ -53,14 +53,21 @@ from jaxbayes.run.pure import diagnose, run_chains, warm_up
 from jaxbayes.run.sampling import extend, sample
 from jaxbayes.run.sharding import shard
 from jaxbayes.target import Model, with_supports
+from jaxbayes.target.matrices import lkj_logpdf
+from jaxbayes.target.support import Support
 from jaxbayes.target.supports import (
+    circular,
     correlation_cholesky,
+    covariance,
     discrete,
     interval,
     ordered,
     positive,
+    positive_ordered,
     simplex,
+    sum_to_zero,
     unit_interval,
+    unit_vector,
 )
 
 __version__ = "0.1.0"
@@ -73,13 +80,16 @@ __all__ = [
     "Kernel",
     "Model",
     "SamplingWarning",
+    "Support",
     "Window",
     "bayes_factor",
     "categorical",
     "check_kernel",
     "check_model",
+    "circular",
     "compare",
     "correlation_cholesky",
+    "covariance",
     "cycle",
     "diagnose",
     "discrete",
@@ -95,6 +105,7 @@ __all__ = [
     "importance",
     "interval",
     "laplace",
+    "lkj_logpdf",
     "load",
     "log_predictive",
     "loo",
@@ -108,6 +119,7 @@ __all__ = [
     "ordered",
     "plot_predictive",
     "positive",
+    "positive_ordered",
     "predict",
     "random_walk",
     "rejection",
@@ -120,8 +132,10 @@ __all__ = [
     "simulate",
     "slice_sampler",
     "smc",
+    "sum_to_zero",
     "to_blackjax",
     "unit_interval",
+    "unit_vector",
     "variational",
     "warm_up",
     "with_supports",

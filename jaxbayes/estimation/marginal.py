@@ -24,7 +24,7 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Layout, Model, prepare_data
 from jaxbayes.target.density import LogDensity
-from jaxbayes.target.supports import real
+from jaxbayes.target.supports import real, sum_to_zero
 
 _CHAINS, _PARTICLES = 8, 4000
 _DEGREES = 5  # of the Student's t that SMC starts from
@@ -47,7 +47,9 @@ class Evidence:
 def _improper_prior(log_prior: LogDensity, layout: Layout, point: np.ndarray) -> list[Problem]:
     """Look for a coordinate along which the prior does not die away, however far one goes."""
     pairs = zip(layout.supports, layout.free_shapes, strict=True)
-    far = np.concatenate([np.full(math.prod(s), 1e9 if kind == real else 20) for kind, s in pairs])
+    far = np.concatenate(
+        [np.full(math.prod(s), 1e9 if kind in (real, sum_to_zero) else 20) for kind, s in pairs]
+    )
     probed = np.unique(np.linspace(0, layout.size - 1, 200).astype(int))
     steps = (probed[:, None] == np.arange(layout.size)) * far
     points = point + np.concatenate([steps, -steps, 2 * steps, -2 * steps])
@@ -151,7 +153,9 @@ def evidence(
     if isinstance(model, Model) and model.supports is not None:
         sources.check_supports(model, draws)
         supports = model.supports
-    layout = continuous_layout(first, supports, "evidence (unlike smc, which reports one)")
+    layout = continuous_layout(first, supports, "evidence (unlike smc, which reports one)").around(
+        draws
+    )
     if shape[1] < 4 or math.prod(shape) < max(100, 4 * layout.size):
         raise ValueError(
             f"The fit has {shape[0]} × {shape[1]} draws, too few for the evidence of "

@@ -35,7 +35,8 @@ class Minibatches:
 
     def _prior(self, vector: Array) -> Array:
         position, _ = self.density.layout.unflatten(vector)
-        return jnp.asarray(self.model.log_prior(position), vector.dtype)
+        value = self.model.log_prior(position) - self.density.layout.radius_penalty(vector)
+        return jnp.asarray(value, vector.dtype)
 
     def __call__(self, vector: Array, data: PyTree) -> Array:
         """The exact density, with one batch's intermediates in memory, for its gradient too."""

@@ -5,11 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, named_leaves
+from jaxbayes.estimation.objective import HostObjective
+from jaxbayes.estimation.optimum import minimise_without_hessian
 from jaxbayes.target import Layout, Model, Target, prepare_data, prepare_position
 from jaxbayes.target.checks import check_gradient, check_model, check_value, require_scalar
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.spheres import Sphere
 from jaxbayes.target.supports import discrete, resolve
 
 
@@ -50,7 +54,9 @@ class FlatDensity:
         position, log_jacobian = self.layout.unflatten(vector)
         value = Target(self.logdensity, data).inside(position)
         require_scalar(value)
-        return jnp.asarray(value + log_jacobian if self.jacobian else value, vector.dtype)
+        if self.jacobian:
+            return jnp.asarray(value + log_jacobian, vector.dtype)
+        return jnp.asarray(value - self.layout.radius_penalty(vector), vector.dtype)
 
     def refuse_start(self, start: Array, data: PyTree) -> None:
         """Raise the error that says why the density or its gradient is not finite at `start`."""
@@ -73,4 +79,15 @@ def flatten_problem(
     if isinstance(model, Model):
         check_model(model, position, data)
     start = layout.flatten(position).astype(jax.tree.leaves(position)[0].dtype)
+    if jacobian and layout.has_radii:
+        # A Gaussian fits a posterior of directions best in a flat map that is centred on it.
+        objective = HostObjective(FlatDensity(model, layout, False), layout, start, data)
+        with np.errstate(all="ignore"):
+            found = minimise_without_hessian(objective, start, max_steps=200, tolerance=1.0)
+        reached = found.point.position if np.isfinite(found.point.value) else start
+        centre = layout.unflatten(reached[None])[0]
+        pairs = zip(layout.supports, *map(jax.tree.leaves, (centre, position)), strict=True)
+        leaves = [new[0] if isinstance(s, Sphere) else old for s, new, old in pairs]
+        layout = layout.around(centre)
+        start = layout.flatten(jax.tree.unflatten(layout.structure, leaves)).astype(start.dtype)
     return FlatDensity(model, layout, jacobian), start, data

@@ -88,12 +88,18 @@ def _constrain(layout: Layout, position: Array, root: Array | None) -> tuple[PyT
 def _by_scalar(verdicts: Array, layout: Layout) -> Array:
     """From a verdict for each coordinate to one for each of the user's scalars."""
     xp, parts = namespace(verdicts), _split(verdicts, layout.free_shapes)
-    for index, (part, shape) in enumerate(zip(parts, layout.shapes, strict=True)):
-        if part.shape != shape:
-            # A simplex or a correlation factor: its coordinates are mixed, and it is bounded.
-            worst = xp.where(part == Verdict.RUNAWAY, int(Verdict.BOUNDARY), part).max(-1)
-            worst = worst.reshape(worst.shape + (1,) * (len(shape) - worst.ndim))
-            parts[index] = xp.broadcast_to(worst, shape)
+    for index, (shape, support) in enumerate(zip(layout.shapes, layout.supports, strict=True)):
+        part = parts[index]
+        if support._bounded:
+            part = xp.where(part == Verdict.RUNAWAY, int(Verdict.BOUNDARY), part)
+        if part.shape != shape or support._bounded:
+            # Its coordinates are mixed, so the scalars of a vector or a matrix share the worst.
+            shared = 0
+            while shared < min(part.ndim - 1, len(shape)) and part.shape[shared] == shape[shared]:
+                shared += 1
+            worst = part.reshape(*shape[:shared], -1).max(-1)
+            part = xp.broadcast_to(worst.reshape(worst.shape + (1,) * (len(shape) - shared)), shape)
+        parts[index] = part
     return xp.concatenate([part.ravel() for part in parts])
 
 

@@ -103,7 +103,8 @@ class ContinuousKernel(Kernel):
         # Near a bound the point is more precise than its position, so keep it where it can be.
         pairs = zip(jax.tree.leaves(position), jax.tree.leaves(state.position), strict=True)
         unmoved = jnp.stack([jnp.all(new == old) for new, old in pairs]).all()
-        point = jnp.where(unmoved, state.point, layout.flatten(position))
+        moved = layout.with_radii_of(layout.flatten(position), state.point)
+        point = jnp.where(unmoved, state.point, moved)
         value, gradient = self._evaluate(density, point)
         return state._replace(position=position, point=point, logdensity=value, gradient=gradient)
 

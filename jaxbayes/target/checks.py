@@ -10,6 +10,7 @@ import numpy as np
 from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
 from jaxbayes.target.density import LogDensity, Model, Target
 from jaxbayes.target.inputs import first_nan, prepare_data, prepare_position
+from jaxbayes.target.supports import completed
 
 
 def prepare_problem(
@@ -18,8 +19,8 @@ def prepare_problem(
     """The same four, checked, with arrays for leaves and with the supports that a model brings."""
     if not callable(logdensity):
         raise TypeError(f"logdensity must be a function or a Model, not {logdensity!r:.60}.")
-    if supports is None and isinstance(logdensity, Model | Target):
-        supports = logdensity.supports
+    if isinstance(logdensity, Model | Target):
+        supports = completed(init, supports, logdensity.supports)
     if isinstance(logdensity, Target):
         logdensity = logdensity.function
     position = prepare_position(init, supports)

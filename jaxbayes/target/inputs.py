@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.trees import Array, PyTree, describe, element_name, named_leaves
-from jaxbayes.target.supports import Support, discrete, ordered, resolve
+from jaxbayes.target.supports import Support, discrete, resolve
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -121,12 +121,7 @@ def _checked_leaf(name: str, leaf: Array, support: Support) -> Array:
     if isinstance(leaf, jax.core.Tracer):
         return leaf.astype(dtype)
     value = np.asarray(leaf).astype(np.float64 if support == discrete else dtype)
-    if support == ordered and (np.diff(value) >= 0).all() and (np.diff(value) == 0).any():
-        # Zeros are the natural naive start, and only the ties keep them out of the support.
-        gap = np.maximum(1.0, 1e-3 * abs(value).max())
-        value = (value + gap * (np.arange(value.shape[-1]) - (value.shape[-1] - 1) / 2)).astype(
-            dtype
-        )
+    value = support._start(value).astype(value.dtype)
     if not np.isfinite(value).all():
         raise ValueError(f'"{name}" is {describe(value)} in init. Start it at finite values.')
     if not np.all(support.contains(value)):
@@ -134,4 +129,5 @@ def _checked_leaf(name: str, leaf: Array, support: Support) -> Array:
             f'"{name}" is {describe(value)} in init, outside its support {support}. '
             f"Start it at a value that is {support.demand}."
         )
+    support._check(name, value)
     return value.astype(dtype)

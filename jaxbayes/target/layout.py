@@ -1,14 +1,16 @@
 """The map between a pytree in the user's coordinates and one unconstrained vector."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, element_names, named_leaves, namespace
-from jaxbayes.target.supports import Shape, Support, discrete, resolve
+from jaxbayes.target.spheres import Sphere
+from jaxbayes.target.support import Shape, Support
+from jaxbayes.target.supports import discrete, resolve
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,46 @@ class Layout:
 
     def unflatten(self, vector: Array) -> tuple[PyTree, Array]:
         """The position in the user's coordinates, and the log Jacobian of the map to it."""
-        xp, leading = namespace(vector), vector.shape[:-1]
-        sizes = [math.prod(shape) for shape in self.free_shapes]
-        # One split has one concatenation as its gradient; slices would pad and add.
-        parts = xp.split(vector, np.cumsum(sizes)[:-1], -1)
-        leaves, log_jacobian = [], xp.zeros(leading, vector.dtype)
-        for part, shape, support in zip(parts, self.free_shapes, self.supports, strict=True):
-            value, terms = support.constrain(part.reshape(leading + shape))
+        leading = vector.shape[:-1]
+        leaves, log_jacobian = [], namespace(vector).zeros(leading, vector.dtype)
+        for part, support in zip(self._parts(vector), self.supports, strict=True):
+            value, terms = support.constrain(part)
             leaves.append(value)
             if terms is not None:
                 log_jacobian = log_jacobian + terms.sum(tuple(range(len(leading), terms.ndim)))
         return jax.tree.unflatten(self.structure, leaves), log_jacobian
+
+    def _parts(self, vector: Array) -> list[Array]:
+        """Each leaf's unconstrained coordinates."""
+        shapes = self.free_shapes
+        # One split has one concatenation as its gradient; slices would pad and add.
+        parts = namespace(vector).split(vector, np.cumsum([*map(math.prod, shapes)])[:-1], -1)
+        return [x.reshape(vector.shape[:-1] + s) for x, s in zip(parts, shapes, strict=True)]
+
+    @property
+    def has_radii(self) -> bool:
+        """Whether the vector holds more than the position: the radius of an angle or direction."""
+        return any(isinstance(support, Sphere) for support in self.supports)
+
+    def radius_penalty(self, vector: Array) -> Array:
+        """What holds each radius at 1 in a search that leaves out the Jacobian."""
+        pairs = zip(self.supports, self._parts(vector), strict=True)
+        return sum(s.penalty(part).sum() for s, part in pairs if isinstance(s, Sphere))
+
+    def with_radii_of(self, vector: Array, earlier: Array) -> Array:
+        """`vector`, which `flatten` gave radii of 1, with those of an `earlier` one."""
+        if not self.has_radii:
+            return vector
+        parts = [
+            new * support.radius(old) if isinstance(support, Sphere) else new
+            for support, new, old in zip(
+                self.supports, self._parts(vector), self._parts(earlier), strict=True
+            )
+        ]
+        return namespace(*parts).concatenate([part.ravel() for part in parts])
+
+    def around(self, draws: PyTree) -> "Layout":
+        """A layout without radii, for a posterior near `draws`, which have one leading axis."""
+        pairs = zip(self.supports, self.structure.flatten_up_to(draws), strict=True)
+        charts = (s.chart(np.asarray(x)) if isinstance(s, Sphere) else s for s, x in pairs)
+        return replace(self, supports=tuple(charts))

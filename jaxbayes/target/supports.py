@@ -1,4 +1,4 @@
-"""Supports, each with a smooth map from unconstrained coordinates and its Jacobian.
+"""The supports of the library, and how supports are matched to parameters and stored.
 
 The maps take NumPy or JAX arrays and act on the trailing axes, so the same code runs inside a
 kernel and, without compiling anything, over a whole run's draws on the host.
@@ -12,38 +12,24 @@ import jax
 import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, namespace, path_name, plain_path
+from jaxbayes.target.matrices import CorrelationCholesky, Covariance
+from jaxbayes.target.spheres import Circular, UnitVector
+from jaxbayes.target.support import (
+    Builtin,
+    Shape,
+    Support,
+    Unavailable,
+    restored,
+    stored,
+    tolerance,
+)
 
-Shape = tuple[int, ...]
 
-
-@dataclass(frozen=True, repr=False)
-class Support:
-    """The set in which a parameter lives. This base class is the real line."""
-
+class _Real(Builtin):
     name = "real"
-    demand = "finite"
-
-    def __repr__(self) -> str:
-        return f"jaxbayes.{self.name}"
-
-    def free_shape(self, shape: Shape) -> Shape:
-        """The shape of the unconstrained coordinates. Raises ValueError if `shape` cannot work."""
-        return shape
-
-    def constrain(self, free: Array) -> tuple[Array, Array | None]:
-        """The value, and terms that sum to the log Jacobian (None where it is zero)."""
-        return free, None
-
-    def unconstrain(self, value: Array) -> Array:
-        """The inverse of `constrain`."""
-        return value
-
-    def contains(self, value: Array) -> Array:
-        """Booleans that are all true when `value` lies inside."""
-        return namespace(value).isfinite(value)
 
 
-class _Discrete(Support):
+class _Discrete(Builtin):
     name = "discrete"
     demand = "a whole number"
 
@@ -51,7 +37,7 @@ class _Discrete(Support):
         return value == namespace(value).round(value)
 
 
-class _Positive(Support):
+class _Positive(Builtin):
     name = "positive"
     demand = "greater than 0"
 
@@ -66,7 +52,7 @@ class _Positive(Support):
 
 
 @dataclass(frozen=True, repr=False)
-class _Interval(Support):
+class _Interval(Builtin):
     low: tuple[float, ...]
     high: tuple[float, ...]
     shape: Shape
@@ -117,41 +103,58 @@ class _Interval(Support):
         return (value > low) & (value < high)
 
 
-def _tolerance(value: Array) -> float:
-    """How far from 1 a sum may be: loose enough for rounding, in float32 too."""
-    return 1e-5 * math.sqrt(value.shape[-1])
+class _SumToZero(Builtin):
+    """An isometry from one dimension fewer, which favours no component.
 
+    Densities are over the plane's own area, as that of NumPyro's `ZeroSumNormal` is.
+    """
 
-class _Simplex(Support):
-    """A softmax of the isometric log-ratio coordinates, which favours no component."""
-
-    name = "simplex"
-    demand = "positive, with a sum of 1 along the last axis"
+    name = "sum_to_zero"
+    demand = "of sum 0 along the last axis"
 
     def free_shape(self, shape: Shape) -> Shape:
         if not shape or shape[-1] < 2:
             raise ValueError("a last axis of at least 2 values")
         return (*shape[:-1], shape[-1] - 1)
 
-    def constrain(self, free: Array) -> tuple[Array, Array]:
-        xp, size = namespace(free), free.shape[-1] + 1
-        root = math.sqrt(size)
+    def constrain(self, free: Array) -> tuple[Array, None]:
+        root = math.sqrt(free.shape[-1] + 1)
         last = free.sum(-1, keepdims=True) / root
-        logits = xp.concatenate([free - last / (root - 1), last], -1)
-        logits = logits - logits.max(-1, keepdims=True)
-        logs = logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
-        return xp.exp(logs), logs + math.log(root) / size
+        return namespace(free).concatenate([free - last / (root - 1), last], -1), None
 
     def unconstrain(self, value: Array) -> Array:
-        logs = namespace(value).log(value)
-        logits = logs - logs.mean(-1, keepdims=True)
-        return logits[..., :-1] + logits[..., -1:] / (math.sqrt(value.shape[-1]) - 1)
+        centred = value - value.mean(-1, keepdims=True)
+        return centred[..., :-1] + centred[..., -1:] / (math.sqrt(value.shape[-1]) - 1)
 
     def contains(self, value: Array) -> Array:
-        return (value > 0).all(-1) & (abs(value.sum(-1) - 1) < _tolerance(value))
+        return abs(value.sum(-1)) <= tolerance(value) * abs(value).max(-1)
 
 
-class _Ordered(Support):
+class _Simplex(Builtin):
+    """A softmax of the isometric log-ratio coordinates, which favours no component."""
+
+    name = "simplex"
+    demand = "positive, with a sum of 1 along the last axis"
+    _bounded = True
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return sum_to_zero.free_shape(shape)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        xp, size = namespace(free), free.shape[-1] + 1
+        logits = sum_to_zero.constrain(free)[0]
+        logits = logits - logits.max(-1, keepdims=True)
+        logs = logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
+        return xp.exp(logs), logs + math.log(math.sqrt(size)) / size
+
+    def unconstrain(self, value: Array) -> Array:
+        return sum_to_zero.unconstrain(namespace(value).log(value))
+
+    def contains(self, value: Array) -> Array:
+        return (value > 0).all(-1) & (abs(value.sum(-1) - 1) < tolerance(value))
+
+
+class _Ordered(Builtin):
     name = "ordered"
     demand = "increasing along the last axis"
 
@@ -172,42 +175,33 @@ class _Ordered(Support):
     def contains(self, value: Array) -> Array:
         return value[..., 1:] > value[..., :-1]
 
+    def _start(self, value: np.ndarray) -> np.ndarray:
+        if not (np.diff(value) >= 0).all() or np.diff(value).all():
+            return value
+        # Zeros are the natural naive start, and only the ties keep them out of the support.
+        gap = np.maximum(1.0, 1e-3 * abs(value).max())
+        return value + gap * (np.arange(value.shape[-1]) - (value.shape[-1] - 1) / 2)
 
-class _CorrelationCholesky(Support):
-    """Partial correlations through tanh. Densities are over the entries below the diagonal."""
 
-    name = "correlation_cholesky"
-    demand = "lower triangular, with a positive diagonal and rows of length 1, like the identity"
-
-    def free_shape(self, shape: Shape) -> Shape:
-        if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < 2:
-            raise ValueError("a square matrix of size 2 or more")
-        return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
+class _PositiveOrdered(_Ordered):
+    name = "positive_ordered"
+    demand = "positive, and increasing along the last axis"
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
         xp = namespace(free)
-        size = (1 + math.isqrt(1 + 8 * free.shape[-1])) // 2
-        below = np.tril_indices(size, -1)
-        source = np.zeros((size, size), int)
-        source[below] = np.arange(free.shape[-1])
-        angles = xp.tril(free[..., source], -1)
-        log_sech = math.log(2) - xp.logaddexp(angles, -angles)
-        log_left = xp.cumsum(log_sech, -1) - log_sech
-        identity = np.eye(size, dtype=free.dtype).reshape((1,) * (free.ndim - 1) + (size, size))
-        value = (xp.tanh(angles) + identity) * xp.exp(log_left)
-        return value, xp.tril(2 * log_sech + log_left, -1)
+        return xp.cumsum(xp.exp(free), -1), free
 
     def unconstrain(self, value: Array) -> Array:
         xp = namespace(value)
-        rows, columns = np.tril_indices(value.shape[-1], -1)
-        # Summing from the right avoids the cancellation in 1 - (the squares to the left).
-        to_the_right = xp.cumsum(value[..., ::-1] ** 2, -1)[..., ::-1]
-        return xp.arcsinh(value[..., rows, columns] / xp.sqrt(to_the_right[..., rows, columns + 1]))
+        return xp.log(xp.concatenate([value[..., :1], value[..., 1:] - value[..., :-1]], -1))
 
     def contains(self, value: Array) -> Array:
-        xp = namespace(value)
-        unit = abs((value**2).sum(-1) - 1) < _tolerance(value)
-        return unit & (xp.diagonal(value, 0, -2, -1) > 0) & (xp.triu(value, 1) == 0).all(-1)
+        return (value[..., 0] > 0) & super().contains(value).all(-1)
+
+    def _start(self, value: np.ndarray) -> np.ndarray:
+        if not (np.diff(value) >= 0).all() or np.diff(value).all():
+            return value
+        return value * np.linspace(0.5, 1.5, value.shape[-1])
 
 
 def interval(low: Any, high: Any) -> Support:
@@ -235,26 +229,32 @@ def interval(low: Any, high: Any) -> Support:
     return _Interval(tuple(low.ravel().tolist()), tuple(high.ravel().tolist()), low.shape)
 
 
-real = Support()
+real = _Real()
 discrete = _Discrete()
 positive = _Positive()
 unit_interval = interval(0, 1)
 simplex = _Simplex()
 ordered = _Ordered()
-correlation_cholesky = _CorrelationCholesky()
+positive_ordered = _PositiveOrdered()
+sum_to_zero = _SumToZero()
+correlation_cholesky = CorrelationCholesky()
+covariance = Covariance()
+unit_vector = UnitVector()
+circular = Circular()
+_NAMED = {name: value for name, value in globals().items() if isinstance(value, Builtin)}
 
 
 def resolve(position: PyTree, supports: PyTree) -> tuple[Support, ...]:
     """The support of each leaf of `position`. A support given for a subtree covers its leaves."""
     paths = [path for path, _ in jax.tree.flatten_with_path(position)[0]]
     plain = [plain_path(path) for path in paths]
-    resolved = [real] * len(paths)
+    resolved: list[Support] = [real] * len(paths)
     for path, support in jax.tree.flatten_with_path(supports)[0]:
         if not isinstance(support, Support):
             raise TypeError(
-                f'The support of "{path_name(path)}" is {support!r}. Use one of jaxbayes.positive, '
-                "unit_interval, interval(low, high), simplex, ordered, correlation_cholesky "
-                "and discrete."
+                f'The support of "{path_name(path)}" is {support!r}. Use one of jaxbayes.'
+                f"{', '.join(list(_NAMED)[1:])} and interval(low, high), or an instance of your "
+                "own subclass of jaxbayes.Support."
             )
         prefix = plain_path(path)
         covered = [i for i, keys in enumerate(plain) if keys[: len(prefix)] == prefix]
@@ -273,14 +273,28 @@ def mirror(position: PyTree, supports: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(position), resolve(position, supports))
 
 
+def completed(position: PyTree, supports: PyTree, models: PyTree) -> PyTree:
+    """`supports`, or else a model's own, which also replace those that a file could not hold."""
+    if supports is None:
+        return models
+    if not any(isinstance(support, Unavailable) for support in jax.tree.leaves(supports)):
+        return supports
+    return jax.tree.map(
+        lambda given, own: own if repr(given) == repr(own) else given,
+        mirror(position, supports),
+        mirror(position, models),
+    )
+
+
 def encode(support: Support) -> Any:
     """A support as plain values, for a file."""
-    return support._listed() if isinstance(support, _Interval) else support.name
+    if isinstance(support, _Interval):
+        return support._listed()
+    return support.name if isinstance(support, Builtin) else stored(support, encode)
 
 
-def decode(stored: Any) -> Support:
+def decode(entry: Any) -> Support:
     """The inverse of `encode`."""
-    if not isinstance(stored, str):
-        return interval(*stored)
-    named = (real, discrete, positive, simplex, ordered, correlation_cholesky)
-    return {support.name: support for support in named}[stored]
+    if isinstance(entry, dict):
+        return restored(entry, decode)
+    return _NAMED[entry] if isinstance(entry, str) else interval(*entry)

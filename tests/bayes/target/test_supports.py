@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxbayes as jb
-from jaxbayes.target import Layout, supports
+from jaxbayes.target import Layout, prepare_position, supports
 
 
 def every(value):
@@ -22,6 +22,9 @@ CASES = {
     "below": (jb.interval(-np.inf, -1), (2,), every),
     "simplex": (jb.simplex, (2, 4), lambda value: value[..., :-1].ravel()),
     "ordered": (jb.ordered, (2, 3), every),
+    "positive_ordered": (jb.positive_ordered, (2, 3), every),
+    "covariance": (jb.covariance, (2, 3, 3), lambda v: v[:, *np.tril_indices(3)].ravel()),
+    "variance": (jb.covariance, (1, 1), every),
     "cholesky": (
         jb.correlation_cholesky,
         (2, 4, 4),
@@ -81,3 +84,49 @@ def test_a_density_with_supports_is_zero_outside_them():
 def test_impossible_intervals_are_refused(bounds):
     with pytest.raises(ValueError, match="interval"):
         jb.interval(*bounds)
+
+
+def test_sum_to_zero_keeps_lengths_so_its_density_is_over_the_planes_area():
+    basis, terms = jb.sum_to_zero.constrain(np.eye(4))
+    np.testing.assert_allclose(basis @ basis.T, np.eye(4), atol=1e-12)
+    np.testing.assert_allclose(jb.sum_to_zero.unconstrain(basis), np.eye(4), atol=1e-12)
+    assert terms is None
+    assert jb.sum_to_zero.contains(basis).all()
+
+
+@pytest.mark.parametrize(
+    ("support", "start"),
+    [
+        (jb.covariance, [[1, 2], [2, 1]]),
+        (jb.covariance, [[1, 0.5], [0, 1]]),
+        (jb.covariance, [1, 1]),
+        (jb.positive_ordered, [0, 1]),
+        (jb.positive_ordered, [2, 1]),
+        (jb.sum_to_zero, [1, 1]),
+        (jb.sum_to_zero, 0),
+        (jb.unit_vector, [0, 0]),
+        (jb.circular, 4),
+    ],
+)
+def test_a_start_outside_its_support_is_refused(support, start):
+    with pytest.raises(ValueError, match=f'(?s)"x".* {support}'):
+        prepare_position({"x": start}, {"x": support})
+
+
+@pytest.mark.parametrize("support", [jb.ordered, jb.positive_ordered])
+def test_a_start_with_ties_is_spread(support):
+    assert np.all(support.contains(prepare_position(np.ones((2, 3)), support)))
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_the_lkj_density_is_numpyros(size):
+    from numpyro.distributions import LKJCholesky
+
+    layout, concentrations = Layout.of(np.eye(size), jb.correlation_cholesky), np.array([0.5, 1, 7])
+    factors = layout.unflatten(np.random.default_rng(0).normal(size=(3, layout.size)) / 2)[0]
+    with jax.numpy_rank_promotion("allow"):
+        theirs = jax.jit(lambda c, x: LKJCholesky(size, c).log_prob(x))(concentrations, factors)
+    ours = jax.jit(jb.lkj_logpdf)(factors, concentrations)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+    with pytest.raises(ValueError, match="concentration must be positive"):
+        jb.lkj_logpdf(factors, 0)
