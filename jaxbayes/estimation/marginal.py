@@ -146,10 +146,10 @@ def evidence(
     if fit.method.endswith("resampled"):
         raise ValueError("Repeated draws would bias the evidence. Pass the fit before resample.")
     generator, data = host_generator(key), jax.device_put(prepare_data(data))
-    draws, log_weights, shape = sources.draws_of(fit)
+    draws, log_weights, shape = sources.parameters_of(fit, "evidence")
     first = take(draws, 0)
     sources.check_belongs(model, first, data)
-    supports = fit.supports
+    supports = fit._parameters().supports
     if isinstance(model, Model) and model.supports is not None:
         sources.check_supports(model, draws)
         supports = model.supports
@@ -181,6 +181,7 @@ def evidence(
     sources.check_same_posterior(fit, few, values - layout.unflatten(points[few])[1])
     best, points = points[few[values.argmax()]], points.reshape(*shape, -1)
     problems = _improper_prior(model.log_prior, layout, best) if isinstance(model, Model) else []
+    problems = problems or sources.unread_parameters(model, first, data)
 
     if method == "laplace":
         result = _reported(fit_at_mode(key, density, best.astype(float_dtype()), data, 4000))

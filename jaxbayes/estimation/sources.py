@@ -1,15 +1,17 @@
 """Check that a fit or an estimate belongs to a model, and get its draws."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.core import batches
-from jaxbayes.core.trees import Array, PyTree, named_leaves
+from jaxbayes.core.trees import Array, PyTree, named_leaves, take
 from jaxbayes.estimation.estimate import Estimate
+from jaxbayes.results import parameters
 from jaxbayes.results.fit import Fit
-from jaxbayes.results.problems import Problem
+from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model, Target
 from jaxbayes.target.checks import check_model
 from jaxbayes.target.density import LogDensity
@@ -31,7 +33,7 @@ def is_point(source: Any) -> bool:
 
 
 def draws_of(source: Fit | Estimate) -> Draws:
-    """The draws of a fit; or an estimate, or each of a batch of them, as draws."""
+    """All that a fit kept of its draws; or an estimate, or each of a batch of them, as draws."""
     if isinstance(source, Estimate):
         shape = np.shape(source.converged)
         return Draws(batches.pooled(source.params, len(shape)), None, shape)
@@ -40,9 +42,33 @@ def draws_of(source: Fit | Estimate) -> Draws:
             "This needs a Fit, as sample or laplace returns, or an Estimate, as mle or "
             f"map_estimate returns, but it got {type(source).__name__}."
         )
-    log_weights = None if source.log_weights is None else np.ravel(source.log_weights)
-    shape = np.shape(jax.tree.leaves(source.draws)[0])[:2]
-    return Draws(batches.pooled(source.draws), log_weights, shape)
+    kept = named_leaves(source.draws)
+    if changed := ", ".join(f'"{name}"' for name in source._parameters().missing if name in kept):
+        message = (
+            f"keep= stored other values under the name of the parameter {changed}, and those are "
+            "what is used here. Give them a name of their own, with derived=."
+        )
+        warn([Problem("keep", message)])
+    return _pooled(source, source.draws)
+
+
+def _pooled(fit: Fit, draws: PyTree) -> Draws:
+    log_weights = None if fit.log_weights is None else np.ravel(fit.log_weights)
+    return Draws(batches.pooled(draws), log_weights, np.shape(jax.tree.leaves(draws)[0])[:2])
+
+
+def parameters_of(fit: Fit, caller: str) -> Draws:
+    """The draws of the parameters and of nothing else, for the model that made the fit."""
+    return _pooled(fit, fit._parameters().require(caller).draws)
+
+
+def draws_for(model: Model, source: Fit | Estimate, data: PyTree) -> Draws:
+    """The parameters if they are all that `model` needs, or else whatever the fit kept."""
+    if isinstance(source, Fit) and not (found := source._parameters()).missing:
+        with contextlib.suppress(ValueError):
+            check_belongs(model, take(found.draws, (0, 0)), data)
+            return _pooled(source, found.draws)
+    return draws_of(source)
 
 
 def check_belongs(model: LogDensity, position: PyTree, data: PyTree) -> None:
@@ -59,8 +85,8 @@ def check_belongs(model: LogDensity, position: PyTree, data: PyTree) -> None:
         shapes = {name: np.shape(leaf) for name, leaf in named_leaves(position).items()}
         raise ValueError(
             f"The model cannot be evaluated at the fit's parameters, {shapes}, with this data "
-            f"({type(error).__name__}: {error}). Is the fit from another model, or does the "
-            "data have another form?"
+            f"({type(error).__name__}: {error}). Is the fit from another model, or made with "
+            "keep=, or does the data have another form?"
         ) from error
 
 
@@ -78,10 +104,10 @@ def check_supports(model: Model, draws: PyTree) -> None:
                 )
 
 
-def unread_parameters(model: Model, position: PyTree, data: PyTree) -> list[Problem]:
+def unread_parameters(model: LogDensity, position: PyTree, data: PyTree) -> list[Problem]:
     """A parameter that neither the prior nor the likelihood reads belongs to another model."""
-    jaxpr = jax.make_jaxpr(lambda params: model(params, data))(position).jaxpr
-    read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+    jaxpr = jax.make_jaxpr(Target(model, data).inside)(position).jaxpr
+    read = {id(v) for inputs in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for v in inputs}
     pairs = zip(named_leaves(position), jaxpr.invars, strict=True)
     if unread := ", ".join(f'"{name}"' for name, variable in pairs if id(variable) not in read):
         message = f"The model never reads {unread}, so the fit may be from another model."
@@ -91,19 +117,7 @@ def unread_parameters(model: Model, position: PyTree, data: PyTree) -> list[Prob
 
 def check_same_posterior(fit: Fit, rows: Any, logdensity: Array) -> None:
     """Refuse a fit whose own log-densities, at these of its draws, are not the model's."""
-    if "logdensity" not in fit.stats:
-        return
-    stored = np.ravel(fit.stats["logdensity"])[rows]
-    finite = np.isfinite(stored) & np.isfinite(logdensity)
-    gaps = stored[finite].astype(np.float64) - logdensity[finite]
-    # A constant gap is harmless: the fit may have come from an unnormalised density.
-    if finite.sum() < 0.5 * np.isfinite(stored).sum() or (
-        gaps.size and gaps.std() > 0.1 + 1e-5 * np.median(abs(stored[finite]))
-    ):
-        raise ValueError(
-            "The fit is from another model, or from other data: the log-densities that it "
-            "recorded are not this model's. Pass the model and the data that made the fit."
-        )
+    parameters.check_same_posterior(fit.stats, rows, logdensity)
 
 
 def inherited_problems(fit: Fit, what: str) -> list[Problem]:

@@ -2,34 +2,36 @@
 
 import functools
 import html
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.adaptation.tuning import Tuning
 from jaxbayes.core import storage, weights
-from jaxbayes.core.extras import require
 from jaxbayes.core.trees import PyTree, named_leaves
-from jaxbayes.results import diagnostics, plots, problems
-from jaxbayes.results.problems import Problem, columns
+from jaxbayes.results import diagnostics, export, overview, plots, problems
+from jaxbayes.results.labels import Choice, Coords, Dims, Labels, Names, Quantities
+from jaxbayes.results.parameters import Parameters, parameters_of
+from jaxbayes.results.problems import Problem, columns, printable
 from jaxbayes.results.summary import Summary, summarise
+from jaxbayes.target import Model
 from jaxbayes.target.supports import decode, encode, resolve
 
-_VERSION = 2
+_VERSION = 3
 _SCREENED = 2**15  # draws in all, from which R-hat is known to about 0.001
-_ARVIZ_NAMES = {
-    "acceptance": "acceptance_rate",
-    "depth": "tree_depth",
-    "gradients": "n_steps",
-    "logdensity": "lp",
-    "reached_max_depth": "reached_max_treedepth",
-}
 
-Names = str | Sequence[str] | None
+
+class Restart(NamedTuple):
+    """At `step`, warm-up moved `chain` to where the chain `source` was."""
+
+    step: int
+    chain: int
+    source: int
+    deficit: float
+    """By how many nats the log of the mass around `chain` was found to be lower."""
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +49,11 @@ class Fit:
         warmup: the length of each chain's warm-up, in steps.
         warmup_gradients: the gradients that warm-up took, all chains together.
         superchains: in a many-chain run, how many groups of chains each shared a start.
+        derived: the quantities that `derived=` computed, by name, with the same leading axes.
+        dims: the names of the axes of parameters and derived quantities.
+        coords: the labels along those axes.
+        restarts: each time that warm-up gave up a chain's place for another's.
+        reparameterization: what hierarchy warm-up found, in one line; or empty.
     """
 
     draws: PyTree
@@ -59,6 +66,11 @@ class Fit:
     warmup: int = 0
     warmup_gradients: int = 0
     superchains: int | None = None
+    derived: dict[str, Any] = field(default_factory=dict)
+    dims: dict[str, list[str | None]] = field(default_factory=dict)
+    coords: dict[str, np.ndarray] = field(default_factory=dict)
+    restarts: list[Restart] = field(default_factory=list)
+    reparameterization: str = ""
     _continuation: dict[str, Any] | None = None
     """The chains' final states and the run's settings, for `jaxbayes.extend`."""
 
@@ -85,13 +97,54 @@ class Fit:
                 return found
         return self._convergence
 
-    def summary(self) -> Summary:
-        """Each scalar's mean, sd and quantiles, with its Monte Carlo error, ESS and R-hat."""
-        leaves = named_leaves(jax.tree.map(np.asarray, self.draws))
-        if self.log_weights is None:
-            return summarise(leaves, self._convergence, None)
-        shares = weights.normalise(self.log_weights).reshape(np.shape(self.log_weights))
-        return summarise(leaves, None, shares)
+    def _known_convergence(self) -> dict[str, diagnostics.Convergence]:
+        """That of each leaf of the draws, if it has been computed."""
+        if "_convergence" not in vars(self):
+            return {}
+        leaves = named_leaves(self.draws)
+        edges = np.cumsum([np.size(leaf[0, 0]) for leaf in leaves.values()])[:-1]
+        parts = zip(*(np.split(column, edges) for column in self._convergence), strict=True)
+        return {n: diagnostics.Convergence(*part) for n, part in zip(leaves, parts, strict=True)}
+
+    def _quantities(self) -> Quantities:
+        leaves = named_leaves(self.draws) | named_leaves(self.derived)
+        return Quantities(leaves, Labels(self.dims, self.coords))
+
+    def _parameters(self) -> Parameters:
+        return parameters_of(self.draws, self.supports, self._continuation)
+
+    def _relabelled(self, found: Iterable[Problem]) -> list[Problem]:
+        relabel = self._quantities().relabel
+        return [Problem(problem.kind, relabel(problem)) for problem in found]
+
+    def summary(self, names: Names = None, interval: float = 0.9) -> Summary:
+        """Each scalar's mean, sd and quantiles, with its Monte Carlo error, ESS and R-hat.
+
+        Args:
+            names: parameters, derived quantities or elements, as in `["mu", "a[Aitkin]"]`.
+            interval: the mass of the central interval. At 0.9 its ends are `q5` and `q95`.
+        """
+        if not isinstance(interval, float | np.floating) or not 0 < interval < 1:
+            raise ValueError(f"interval must be between 0 and 1, such as 0.9, not {interval!r}.")
+        if names is None and self.log_weights is None:
+            _ = self._convergence  # All of it is needed, so keep it for the next time.
+        return self._summary(self._quantities().choose(names), float(interval))
+
+    def _summary(self, chosen: list[Choice], interval: float = 0.9) -> Summary:
+        quantities, known = self._quantities(), self._known_convergence()
+        names = [name for choice in chosen for name in quantities.names(choice)]
+        values = [quantities.values(choice) for choice in chosen]
+        if self.log_weights is not None:
+            shares = weights.normalise(self.log_weights).reshape(np.shape(self.log_weights))
+            return summarise(names, values, None, shares, interval)
+        parts = [
+            [column[index] for column in known[name]]
+            if name in known
+            else diagnostics.convergence(part, superchains=self.superchains)
+            for (name, index), part in zip(chosen, values, strict=True)
+        ]
+        convergence = diagnostics.Convergence(*map(np.concatenate, zip(*parts, strict=True)))
+        return summarise(names, values, convergence, None, interval)
 
     def tuning(self, part: int = 0) -> dict[str, Any]:
         """The tuned `step_size` and `inverse_mass`, as in `nuts(**fit.tuning(), adapt=False)`.
@@ -108,44 +161,59 @@ class Fit:
             )
         return Tuning.options(tunings[part])
 
-    def _title(self) -> str:
+    def _overview(self) -> tuple[list[str], Summary, list[str]]:
+        """The lines above the printed table, the table, and the notes below it."""
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
-        return f"Fit by {self.method}: {chains} × {draws} draws"
+        title = [f"Fit by {self.method}: {chains} × {draws} draws", self.reparameterization]
+        known = self._known_convergence()
+        rows, notes = overview.rows_to_show(self._quantities(), known, self.superchains)
+        return [printable(line) for line in title if line], self._summary(rows), notes
 
     def __repr__(self) -> str:
-        return "\n".join([self._title(), repr(self.summary()), *(f"! {p}" for p in self.problems)])
+        title, table, notes = self._overview()
+        return "\n".join([*title, repr(table), *notes, *(f"! {p}" for p in self.problems)])
 
     def _repr_html_(self) -> str:
-        items = "".join(f"<li>{html.escape(problem)}</li>" for problem in self.problems)
+        def tagged(tag: str, lines: Iterable[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(line)}</{tag}>" for line in lines)
+
+        title, table, notes = self._overview()
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
-            f"{self.summary()._repr_html_()}<ul>{items}</ul></div>"
+            f'<div class="tex2jax_ignore mathjax_ignore">{tagged("p", title)}{table._repr_html_()}'
+            f"{tagged('p', notes)}<ul>{tagged('li', self.problems)}</ul></div>"
         )
 
-    def to_arviz(self) -> Any:
+    def to_arviz(
+        self,
+        *,
+        model: Model | None = None,
+        data: PyTree = None,
+        observed: str | None = None,
+        posterior_predictive: PyTree = None,
+        prior_predictive: PyTree = None,
+        dims: Dims | None = None,
+        coords: Coords | None = None,
+    ) -> Any:
         """An `InferenceData` (ArviZ 0.x) or a `DataTree` (1.x), with ArviZ's names for statistics.
 
-        ArviZ knows no weights, so weighted draws are resampled. A "/" in a name becomes ".",
-        since xarray and netCDF read it as a path.
+        Its posterior holds the derived quantities too. ArviZ knows no weights, so weighted draws
+        are resampled. A "/" in a name becomes ".", since xarray and netCDF read it as a path.
+
+        Args:
+            model: the `Model` that made the fit, for the `log_likelihood` that `az.loo` needs.
+            data: the data that made the fit, for `observed_data`.
+            observed: which array of `data` is the response. By default it is the one that the
+                predictive draws name, or "y", or the only one of the likelihood's shape.
+            posterior_predictive: replicas from `simulate`: of the response, or a dict by name.
+            prior_predictive: likewise, from the prior.
+            dims: the axes of the arrays in `data`, as in `{"y": ["house"]}`.
+            coords: the labels along them.
         """
-        arviz = require("arviz", extra="arviz")
-        groups = {
-            "posterior": named_leaves(self.draws),
-            "sample_stats": {_ARVIZ_NAMES.get(name, name): s for name, s in self.stats.items()},
+        replicas = {
+            "posterior_predictive": posterior_predictive,
+            "prior_predictive": prior_predictive,
         }
-        if clash := {"chain", "draw"} & set(groups["posterior"]):
-            raise ValueError(f'ArviZ keeps the name "{clash.pop()}" for an axis. Rename it.')
-        if self.log_weights is not None:
-            generator, count = np.random.default_rng(0), self.log_weights.size
-            chosen = weights.systematic(generator, self.log_weights, count)
-            groups = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[None, chosen], groups)
-        groups = {name: _without_slashes(group) for name, group in groups.items() if group}
-        with warnings.catch_warnings():
-            # ArviZ suspects swapped axes when there are more chains than draws.
-            warnings.filterwarnings("ignore", "More chains|Found chain dimension", UserWarning)
-            if int(arviz.__version__.split(".")[0]) >= 1:
-                return arviz.from_dict(groups, sample_dims=["chain", "draw"])
-            return arviz.from_dict(**groups)
+        return export.to_arviz(self, model, data, observed, replicas, dims, coords)
 
     def plot_trace(self, names: Names = None) -> Any:
         """A Matplotlib figure of each chain's path."""
@@ -167,6 +235,7 @@ class Fit:
         """Write the fit to one file, atomically. `jaxbayes.load` reads it."""
         stored = {name: getattr(self, name) for name in Fit.__dataclass_fields__}
         stored["problems"] = [[problem.kind, str(problem)] for problem in self.problems]
+        stored["restarts"] = [np.array(restart, float).tolist() for restart in self.restarts]
         stored["supports"] = [encode(s) for s in resolve(self.draws, self.supports)]
         storage.write(path, "fit", _VERSION, stored)
 
@@ -177,23 +246,15 @@ def diagnosed(fit: Fit, found: Iterable[Problem] = (), *, sampled: bool = True) 
     for name, dtype in (("diverging", bool), ("gradients", np.int32)):
         fit.stats.setdefault(name, np.zeros(next(iter(leaves.values())).shape[:2], dtype))
     nested = fit.superchains is not None
-    fit.problems = [
-        *found,
-        *problems.kernel_problems(leaves, fit.stats),
-        *problems.draw_problems(leaves, fit._screened(), sampled=sampled, nested=nested),
-    ]
+    fit.problems = fit._relabelled(
+        [
+            *found,
+            *problems.kernel_problems(leaves, fit.stats),
+            *problems.draw_problems(leaves, fit._screened(), sampled=sampled, nested=nested),
+        ]
+    )
     problems.warn(fit.problems)
     return fit
-
-
-def _without_slashes(group: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    renamed = {}
-    for name, values in group.items():
-        plain = name.replace("/", ".")
-        while plain != name and (plain in group or plain in renamed):
-            plain += "'"
-        renamed[plain] = values
-    return renamed
 
 
 def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:
@@ -203,8 +264,13 @@ def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:
         leaves, supports = named_leaves(stored["draws"]), list(map(decode, stored["supports"]))
         stored["supports"] = jax.tree.unflatten(jax.tree.structure(stored["draws"]), supports)
         stored["problems"] = [Problem(*problem) for problem in stored["problems"]]
-        fit = Fit(**stored)
-        arrays = jax.tree.leaves([fit.draws, fit.log_weights])
+        restarts = stored.pop("restarts", [])
+        fit = Fit(
+            **stored, restarts=[Restart(int(a), int(b), int(c), d) for a, b, c, d in restarts]
+        )
+        shapes = {name: leaf.shape[2:] for name, leaf in fit._quantities().leaves.items()}
+        fit.dims, fit.coords = Labels.of(shapes, None, None, fit)
+        arrays = jax.tree.leaves([fit.draws, fit.derived, fit.log_weights])
         chains = storage.require_axes((array, "chains draws ...") for array in arrays)["chains"]
         if fit.superchains is not None and (fit.superchains < 1 or chains % fit.superchains):
             raise ValueError("its superchains do not divide its chains")

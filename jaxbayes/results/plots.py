@@ -1,20 +1,19 @@
 """Pictures of a fit. Each function returns a Matplotlib figure, made through pyplot."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from jaxbayes.core import weights
 from jaxbayes.core.extras import require
-from jaxbayes.core.trees import Array, element_name, named_leaves
+from jaxbayes.core.trees import Array, named_leaves
+from jaxbayes.results.labels import Choice, Names, Quantities
+from jaxbayes.results.problems import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Names = str | Sequence[str] | None
 
 _MOST_CHAINS = 8
 _MOST_POINTS = 4000
@@ -28,6 +27,8 @@ class Draws(Protocol):
     stats: dict[str, np.ndarray]
     log_weights: np.ndarray | None
 
+    def _quantities(self) -> Quantities: ...
+
 
 def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, Any]:
     pyplot = require("matplotlib.pyplot", extra="plot")
@@ -38,7 +39,7 @@ def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) 
 
 def _text(name: str) -> dict[str, Any]:
     """Options for a label that stays the user's text, dollar signs and all."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+    shown = printable(name)
     return {
         "text": shown if len(shown) <= 40 else f"{shown[:24]}…{shown[-15:]}",
         "parse_math": False,
@@ -47,30 +48,20 @@ def _text(name: str) -> dict[str, Any]:
 
 def _select(fit: Draws, names: Names, most: int) -> tuple[dict[str, np.ndarray], str]:
     """The (chains, draws) values of each chosen scalar, and a note on any that are left out."""
-    leaves = {name: np.asarray(leaf) for name, leaf in named_leaves(fit.draws).items()}
-    wanted = [] if names is None else [names] if isinstance(names, str) else list(names)
-
-    def scalars(chosen: str | None) -> Any:
-        for name, leaf in leaves.items():
-            whole = chosen is None or f"{name}.".startswith(f"{chosen}.")
-            if whole or str(chosen).startswith(f"{name}["):
-                for index in np.ndindex(leaf.shape[2:]):
-                    label = element_name(name, index)
-                    if whole or label.replace(" ", "") == str(chosen).replace(" ", ""):
-                        yield label, leaf[:, :, *index].astype(float)
-
-    for name in wanted:
-        if next(scalars(name), None) is None:
-            raise ValueError(
-                f'The fit has no parameter "{name}". It has {list(leaves)[:20]}; name one element '
-                'as in "beta[0]".'
-            )
+    quantities = fit._quantities()
+    chosen = quantities.choose(names)
     # A user who names parameters may want more of them than a default should draw.
-    limit = max(3 * most, len(wanted)) if wanted else most
-    found = itertools.chain.from_iterable(map(scalars, wanted) if wanted else [scalars(None)])
-    chosen = list(itertools.islice(found, limit + 1))
-    note = f"The first {limit} values; choose others by name" * (len(chosen) > limit)
-    return dict(chosen[:limit]), note
+    limit = most if names is None else max(3 * most, len(chosen))
+    cut = sum(len(choice.elements) for choice in chosen) > limit
+    if cut and names is None:
+        chosen.sort(key=lambda choice: len(choice.elements))
+    scalars: dict[str, np.ndarray] = {}
+    for name, index in chosen:
+        choice = Choice(name, index[: limit - len(scalars)])
+        columns = np.moveaxis(quantities.values(choice), -1, 0)
+        for label, column in zip(quantities.names(choice), columns, strict=True):
+            scalars[label + "'" * (label in scalars)] = column.astype(float)
+    return scalars, f"The first {limit} values; choose others by name" * cut
 
 
 def _equally_weighted(fit: Draws) -> np.ndarray:

@@ -5,19 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxbayes.core.trees import element_names
 from jaxbayes.results import diagnostics
-from jaxbayes.results.problems import columns, printable
+from jaxbayes.results.problems import printable
 
 _SHOWN = 60  # rows printed before the middle of a table is left out
-_LEVELS = {"q5": 0.05, "median": 0.5, "q95": 0.95}
+_FORMULA = "=", "+", "-", "@"  # A spreadsheet runs a cell that starts with one of these.
 
 
 class Summary(Mapping[str, dict[str, float]]):
     """A row for each scalar: `summary["beta[0]"]["mean"]`. It prints as a table."""
 
     def __init__(self, names: Sequence[str], table: Mapping[str, np.ndarray]) -> None:
-        self._rows = {name: row for row, name in enumerate(names)}
+        self._rows: dict[str, int] = {}
+        for row, name in enumerate(names):
+            while name in self._rows:  # An element of "b" beside a parameter called "b[0]".
+                name += "'"
+            self._rows[name] = row
         self._table = dict(table)
 
     def __getitem__(self, name: str) -> dict[str, float]:
@@ -30,10 +33,14 @@ class Summary(Mapping[str, dict[str, float]]):
         return len(self._rows)
 
     def to_pandas(self) -> object:
-        """The whole table as a pandas data frame."""
+        """The whole table as a pandas data frame.
+
+        A name that a spreadsheet would run as a formula gets a leading apostrophe.
+        """
         import pandas
 
-        return pandas.DataFrame(self._table, index=list(self._rows))
+        names = ["'" * n.lstrip().startswith(_FORMULA) + printable(n) for n in self._rows]
+        return pandas.DataFrame(self._table, index=names)
 
     def _cells(self) -> list[list[str]]:
         names = list(self._rows)
@@ -64,6 +71,8 @@ class Summary(Mapping[str, dict[str, float]]):
 
 def _format(column: str, row: Mapping[str, float]) -> str:
     value, spread = row[column], row.get("sd", 0.0)
+    if np.isnan(value) and spread == 0 and "mean" in row:  # A constant has no diagnostics.
+        return ""
     if column.startswith("ess"):
         return f"{value:.0f}"
     if column == "rhat":
@@ -74,16 +83,22 @@ def _format(column: str, row: Mapping[str, float]) -> str:
 
 
 def summarise(
-    leaves: Mapping[str, np.ndarray],
+    names: Sequence[str],
+    values: Sequence[np.ndarray],
     convergence: diagnostics.Convergence | None,
     weights: np.ndarray | None,
+    interval: float,
 ) -> Summary:
-    """Moments and quantiles, with diagnostics for chains or the ESS of normalised `weights`."""
-    names = [e for name, leaf in leaves.items() for e in element_names(name, leaf.shape[2:])]
-    blocks = [b for leaf in leaves.values() for b in diagnostics.blocks(columns(leaf)) if b.size]
+    """Moments and quantiles, with diagnostics for chains or the ESS of normalised `weights`.
+
+    Each of `values` has shape (chains, draws, scalars), and there is a name for every scalar.
+    """
+    levels = [round((1 - interval) / 2, 12), 0.5, round((1 + interval) / 2, 12)]
+    headings = "mean", "sd", f"q{100 * levels[0]:.10g}", "median", f"q{100 * levels[2]:.10g}"
+    blocks = [block for part in values for block in diagnostics.blocks(part) if block.size]
     with np.errstate(all="ignore"):
-        moments = np.concatenate([_moments(block, weights) for block in blocks], 1)
-        table = dict(zip(("mean", "sd", *_LEVELS), moments, strict=True))
+        moments = np.concatenate([_moments(block, weights, levels) for block in blocks], 1)
+        table = dict(zip(headings, moments, strict=True))
         if convergence is not None:
             ess = np.concatenate([diagnostics.ess_mean(block) for block in blocks])
             table["mcse"] = table["sd"] / np.sqrt(ess)
@@ -93,11 +108,10 @@ def summarise(
     return Summary(names, table)
 
 
-def _moments(block: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def _moments(block: np.ndarray, weights: np.ndarray | None, levels: list[float]) -> np.ndarray:
     values = block.reshape(-1, block.shape[-1]).astype(np.float64)
-    levels = list(_LEVELS.values())
     if weights is None:
-        spread = values.std(0, ddof=min(1, len(values) - 1))
+        spread = (values - values[0]).std(0, ddof=min(1, len(values) - 1))
         return np.vstack([values.mean(0), spread, np.quantile(values, levels, 0)])
     values, weights = values[weights.ravel() > 0], weights[weights > 0]
     mean = weights @ values

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,13 +19,17 @@ from jaxbayes.core.trees import PyTree, children, named_leaves, size_of, take
 from jaxbayes.kernels import nuts
 from jaxbayes.kernels.contract import Kernel, KernelLike, Wrapped, as_kernel
 from jaxbayes.kernels.program import Job
+from jaxbayes.results.derived import FUNCTIONS, Annotations, Derived
 from jaxbayes.results.fit import Fit, diagnosed
+from jaxbayes.results.labels import Coords, Dims
+from jaxbayes.results.parameters import passed_through
 from jaxbayes.results.problems import Problem
-from jaxbayes.run import identity, starts
+from jaxbayes.run import given_starts, identity
 from jaxbayes.run.driver import Earlier, Run, chain_seeds
 from jaxbayes.run.loop import Loop
 from jaxbayes.run.memory import memory_limit, require_room
 from jaxbayes.run.progress import ProgressBar
+from jaxbayes.run.starts import scattered_states
 from jaxbayes.target import Layout, prepare_problem
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
@@ -52,6 +57,10 @@ def sample(
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
     checkpoint: PathLike | None = None,
+    starts: PyTree | Fit = None,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Draw from a posterior by Markov chain Monte Carlo.
 
@@ -75,6 +84,12 @@ def sample(
         devices: the default is all of them, on every host.
         progress: show a bar. By default it shows on a terminal and in a notebook.
         checkpoint: a folder. If the run is killed, the same call resumes it, with the same draws.
+        starts: in place of scattering, one point a chain, like `init` with a leading axis; or a
+            `Fit`, such as one by `pathfinder`, from whose draws they are taken.
+        derived: `derived(params, data)` returns a dict of further quantities for one draw. They
+            go into `fit.derived`, and into summaries and plots.
+        dims: names for the axes of parameters and derived quantities, as `{"a": ["county"]}`.
+        coords: labels along those axes, as `{"county": names}`, for rows such as "a[Aitkin]".
 
     Returns:
         A `Fit`. Each of its `problems` is also a `SamplingWarning`. After Ctrl-C it holds the
@@ -94,14 +109,24 @@ def sample(
     goal = _Goal(target_ess, target_rhat, max_draws, draws)
     kernel = as_kernel(nuts() if kernel is None else kernel, "sample")
     job = _job(logdensity, init, supports, data, kernel, keep, chains, devices, warmup != 0)
+    job, annotations = _annotated(job, derived, dims, coords)
     if keep is None:
-        require_room(job.position, chains, max_draws or draws)
-    settings = {"key": words, "chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
+        require_room((job.position, annotations.shapes), chains, max_draws or draws)
+    settings: dict[str, Any] = {"starts": None, "key": words}
+    settings |= {"chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
     settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
+    superchains = next(iter(groupings := _groupings(chains)), None)
+    start = functools.partial(scattered_states, words, superchains or chains)
+    if starts is not None:
+        points = given_starts.checked(starts, job, words, superchains or chains)
+        superchains = next((k for k in groupings if given_starts.are_shared(points, k)), None)
+        start = functools.partial(given_starts.states, points)
+        # An older checkpoint has no entry for starts, and is refused for its key.
+        settings |= {"starts": identity.digest(points), "key": [words, "with starts"]}
     run = Run(
         kernel,
         job,
-        functools.partial(starts.scattered_states, words, _superchains(chains) or chains),
+        start,
         chain_seeds(words, chains),
         warmup,
         draws,
@@ -109,8 +134,9 @@ def sample(
         lambda: settings | _parameters(job),
         most_draws=max_draws,
     )
-    run.carry_out(ProgressBar("Sampling", progress), checkpoint, next_goal=goal.next)
-    return _fit(run, keep, goal)
+    next_goal = functools.partial(goal.next, superchains)
+    run.carry_out(ProgressBar("Sampling", progress), checkpoint, next_goal=next_goal)
+    return _fit(run, keep, goal, superchains, annotations)
 
 
 def extend(
@@ -123,10 +149,14 @@ def extend(
     keep: Keep = None,
     devices: Sequence[Any] | None = None,
     progress: bool | None = None,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """A new fit with `draws` more in each chain, as if `sample` had been asked for them all.
 
-    A fit holds no code, so pass the `logdensity`, `data`, `kernel` and `keep` that made it.
+    A fit holds no code, so pass the `logdensity`, `data`, `kernel` and `keep` that made it. Its
+    labels and derived quantities carry over, but a fit that was loaded needs its `derived` again.
     """
     saved, draws = fit._continuation, whole_number("draws", draws)
     if saved is None:
@@ -137,12 +167,16 @@ def extend(
     supports = jax.tree.unflatten(jax.tree.structure(init), map(decode, saved["supports"]))
     seeds, kernel = saved["seeds"], as_kernel(nuts() if kernel is None else kernel, "extend")
     job = _job(logdensity, init, supports, data, kernel, keep, len(seeds), devices, fit.warmup != 0)
-    start = functools.partial(starts.scattered_states, [0], 1)
+    job, annotations = _annotated(job, derived or FUNCTIONS.get(fit), dims, coords, fit)
+    if derived is None and (lost := [n for n in fit.derived if n not in annotations.shapes]):
+        raise ValueError(f"The fit has the derived quantities {lost}. Pass derived= again.")
+    start = functools.partial(given_starts.placeholders, len(seeds))
     lengths = fit.warmup, saved["moment"]["rows"] + draws, saved["thin"]
     run = Run(kernel, job, start, seeds, *lengths, lambda: _parameters(job))
-    earlier = Earlier(saved["identity"], saved["moment"], fit.draws, fit.stats)
+    kept = fit.draws if keep is None else (fit.draws, fit.derived)
+    earlier = Earlier(saved["identity"], saved["moment"], kept, fit.stats)
     run.carry_out(ProgressBar("Sampling", progress), earlier=earlier)
-    return _fit(run, keep, _Goal(None, None, None, draws))
+    return _fit(run, keep, _Goal(None, None, None, draws), fit.superchains, annotations)
 
 
 def _job(
@@ -166,6 +200,21 @@ def _job(
     )
 
 
+def _annotated(
+    job: Job,
+    derived: Derived | None,
+    dims: Dims | None,
+    coords: Coords | None,
+    earlier: Fit | None = None,
+) -> tuple[Job, Annotations]:
+    """Where only part of a position is kept, what derives from it is recorded during the run."""
+    select, problem = job.keep, (job.logdensity, job.position, job.data)
+    annotations = Annotations(*problem, derived, dims, coords, keep=select, earlier=earlier)
+    if select is not None:
+        job = replace(job, keep=lambda position: (select(position), annotations.of_draw(position)))
+    return job, annotations
+
+
 def _selector(keep: Keep, position: PyTree) -> Callable[[PyTree], PyTree] | None:
     """`keep` as a function of the position."""
     if keep is None or callable(keep):
@@ -184,10 +233,10 @@ def _parameters(job: Job) -> dict[str, str]:
     return {"init": identity.digest(job.position), "supports": supports}
 
 
-def _superchains(chains: int) -> int | None:
-    """How many groups share a start, where there are enough chains for nested R-hat."""
+def _groupings(chains: int) -> list[int]:
+    """The numbers of groups with a shared start that would serve nested R-hat, the best first."""
     options = [k for k in range(4, 33) if chains % k == 0 and chains // k >= 16]
-    return min(options, key=lambda k: abs(k - 12), default=None)
+    return sorted(options, key=lambda k: abs(k - 12))
 
 
 class _Goal:
@@ -212,10 +261,10 @@ class _Goal:
         ess = np.nanmin(np.fmin(bulk, tail))
         return float(max(self.ess / ess, min(2.0, (np.nanmax(rhat) - 1) / (self.rhat - 1))))
 
-    def next(self, loop: Loop) -> int:
+    def next(self, superchains: int | None, loop: Loop) -> int:
         if not self.active or loop.moment.warmup.runaway >= 0:
             return 0
-        factor = self.shortfall(Fit(loop.stored()[0], superchains=_superchains(len(loop.seeds))))
+        factor = self.shortfall(Fit(loop.stored()[0], superchains=superchains))
         if factor <= 1:
             return 0
         # Growing copies the draws once, and what is already drawn must never be lost to that.
@@ -225,15 +274,20 @@ class _Goal:
         )
 
 
-def _fit(run: Run, keep: Keep, goal: _Goal) -> Fit:
+def _fit(
+    run: Run, keep: Keep, goal: _Goal, superchains: int | None, annotations: Annotations
+) -> Fit:
     loop, job, moment = run.loop, run.job, run.loop.moment
     (draws, stats), supports = loop.stored(), mirror(job.position, job.supports)
+    draws, derived = (draws, None) if keep is None else draws
+    select = _selector(keep, job.position)
     continuation = {
         "identity": identity.stored(run.description),
         "moment": run.stored(),
         "seeds": loop.seeds,
         "thin": loop.thin,
         "init": job.position,
+        "parameters": passed_through(select, job.position),
         "supports": [encode(support) for support in jax.tree.leaves(supports)],
         "tunings": [
             take(part.tuning, np.argmax(part.logdensity)).stored()
@@ -251,9 +305,10 @@ def _fit(run: Run, keep: Keep, goal: _Goal) -> Fit:
         method=re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", kind.__name__).lower(),
         warmup=moment.warmup.elapsed,
         warmup_gradients=moment.warmup_gradients,
-        superchains=_superchains(len(loop.seeds)),
+        superchains=superchains,
         _continuation=continuation,
     )
+    fit = annotations.add_to(fit, derived)
     return diagnosed(fit, _run_problems(fit, loop, job, goal), sampled=not callable(keep))
 
 

@@ -37,6 +37,13 @@ def twice_the_rate(p):
     return {"twice": 2 * p["rate"], "mu": p["mu"][:2]}
 
 
+def half_the_rate(p, y):
+    return {"half": p["rate"] / 2}
+
+
+LABELS = {"dims": {"mu": ["site"]}, "coords": {"site": ["north", "Zürich"]}}
+
+
 def draw_shift(key, position):
     return position["z"] + jax.random.normal(key)
 
@@ -76,16 +83,16 @@ class Call(NamedTuple):
     warmup: int | None = None
     thin: int = 1
 
-    def sample(self, draws, checkpoint=None):
+    def sample(self, draws, checkpoint=None, **further):
         init, supports = {"mu": [0.5, 0.0], "rate": 1.0}, {"rate": jb.positive}
         if self.logdensity is mixed:
             init, supports = init | {"z": 0, "shift": 0.0}, supports | {"z": jb.discrete}
         options = self._asdict() | {"data": Y, "draws": draws, "checkpoint": checkpoint}
-        return jb.sample(jax.random.key(0), init=init, supports=supports, **options)
+        return jb.sample(jax.random.key(0), init=init, supports=supports, **options, **further)
 
-    def extend(self, fit, draws):
+    def extend(self, fit, draws, **further):
         options = {"data": Y, "kernel": self.kernel, "keep": self.keep}
-        return jb.extend(fit, self.logdensity, draws=draws, **options)
+        return jb.extend(fit, self.logdensity, draws=draws, **options, **further)
 
 
 GIBBS = jb.gibbs({("mu", "rate", "shift"): jb.nuts(), "z": jb.categorical(3)})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from tests.formats import copies
+from tests.formats import chains, copies
 from tests.formats.chains import CHECKPOINT_DRAWS, CHECKPOINTS, FITS, MOMENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
@@ -75,6 +75,15 @@ def test_a_fit_of_version_2_gives_its_tuning_and_extends():
     assert fit.tuning(1)["inverse_mass"].shape == (1,)
     longer = FITS["other_kernels"].extend(fit, 1600)
     assert_begins_with(longer.draws, fit.draws)
+    assert_right(longer.draws, 40)
+
+
+def test_a_fit_of_version_3_has_its_labels_and_extends():
+    fit = jb.load(VERSION_2.with_name("fit-3.jaxbayes"))
+    assert list(fit.summary()) == ["mu[north]", "mu[Zürich]", "rate", "half"]
+    assert (fit.restarts, fit.reparameterization) == ([(25, 1, 3, 40.5)], "Set for the sample.")
+    longer = chains.Call().extend(fit, 1600, derived=chains.half_the_rate)
+    assert_begins_with(longer.draws | longer.derived, fit.draws | fit.derived)
     assert_right(longer.draws, 40)
 
 
