@@ -5,6 +5,7 @@ from jaxbayes.estimation.comparison import bayes_factor, compare
 from jaxbayes.estimation.cross_validation import Loo, loo
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.marginal import Evidence, evidence
+from jaxbayes.estimation.paths import pathfinder
 from jaxbayes.estimation.point import map_estimate, mle
 from jaxbayes.estimation.predictive import log_predictive, predict, simulate
 
@@ -20,6 +21,7 @@ __all__ = [
     "loo",
     "map_estimate",
     "mle",
+    "pathfinder",
     "predict",
     "simulate",
     "variational",

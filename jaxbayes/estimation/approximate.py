@@ -1,6 +1,8 @@
 """Gaussian approximations to a posterior, made in unconstrained coordinates and then checked."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -9,13 +11,17 @@ import numpy as np
 
 from jaxbayes.core import weights
 from jaxbayes.core.compile import Program
-from jaxbayes.core.keys import host_generator
+from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.estimation.elbo import negative_elbo, spread
-from jaxbayes.estimation.gaussian import Gaussian, approximate_fit
+from jaxbayes.estimation.gaussian import Gaussian, approximate_fit, evaluator
+from jaxbayes.estimation.large_data import LargeData
+from jaxbayes.estimation.minibatch import split_into_minibatches
 from jaxbayes.estimation.problem import FlatDensity, flatten_problem
 from jaxbayes.estimation.search import LARGEST_HESSIAN, Search, default_tolerance, find_mode
+from jaxbayes.results.derived import Annotations, Derived
 from jaxbayes.results.fit import Fit
+from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
@@ -34,6 +40,11 @@ def _require_dense_size(size: int) -> None:
         )
 
 
+def annotations_for(density: FlatDensity, start: Array, data: PyTree, *options: Any) -> Annotations:
+    """`derived`, `dims` and `coords`, checked against a flat problem."""
+    return Annotations(density.logdensity, density.layout.unflatten(start)[0], data, *options)
+
+
 def fit_at_mode(key: Array, density: FlatDensity, start: Array, data: PyTree, draws: int) -> Fit:
     """The Laplace approximation of a flat density, without warning of its problems."""
     generator = host_generator(key)
@@ -46,7 +57,8 @@ def fit_at_mode(key: Array, density: FlatDensity, start: Array, data: PyTree, dr
             "A posterior without a mode may still be explored by sample."
         )
     gaussian = Gaussian(optimum.point.position.astype(float), optimum.root.astype(float))
-    fit = approximate_fit(generator, gaussian, density, data, draws=draws, method="laplace")
+    posterior = density.layout, evaluator(density, data)
+    fit = approximate_fit(generator, gaussian, *posterior, draws=draws, method="laplace")
     fit.problems += estimate.problems
     value = float(estimate.logdensity) + gaussian.log_volume
     # The formula's error is a bias, which importance sampling measures.
@@ -61,17 +73,20 @@ def laplace(
     key: Array,
     model: Model | LogDensity,
     init: PyTree,
+    supports: PyTree = None,
     *,
     data: PyTree = None,
-    supports: PyTree = None,
     draws: int = 4000,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Draws from the Gaussian that matches the posterior's mode and curvature.
 
     The Gaussian lives in unconstrained coordinates, Jacobian included, so draws respect the
     supports. It warns when weighing the draws against the posterior shows that they are poor, and
-    raises `ValueError` when there is no mode. `estimates` has `pareto_k`, `ess`, `log_evidence`
-    and `log_evidence_error`.
+    raises `ValueError` when there is no mode. `estimates` has `pareto_k`, `ess`, `elbo`,
+    `log_evidence` and `log_evidence_error`. `derived`, `dims` and `coords` are those of `sample`.
 
     >>> model = Model(lambda mu: -mu**2 / 2, lambda mu, y: -(y - mu) ** 2 / 2)
     >>> fit = laplace(jax.random.key(0), model, 0.0, data=[1.0, 2.0, 5.0])
@@ -79,17 +94,24 @@ def laplace(
     ('2.0 ± 0.5', [])
     """
     problem = flatten_problem(model, init, data, supports, jacobian=True, caller="laplace")
-    fit = fit_at_mode(key, *problem, whole_number("draws", draws, 100))
+    annotations = annotations_for(*problem, derived, dims, coords)
+    fit = annotations.add_to(fit_at_mode(key, *problem, whole_number("draws", draws, 100)))
     warn(fit.problems)
     return fit
 
 
 def _stage(
-    density: FlatDensity, gaussian: Gaussian, basis: Array, noise: Array, data: PyTree
+    density: Callable[..., Array],
+    gaussian: Gaussian,
+    basis: Array,
+    noise: Array,
+    data: PyTree,
+    *seeds: Array,
 ) -> tuple[Gaussian, Array]:
     """Adam on the ELBO, in coordinates where `gaussian` is standard and the mean moves in `basis`.
 
-    Also returns the share of draws with no finite gradient.
+    Also returns the share of draws with no finite gradient. A `density` that draws a batch of
+    rows takes a seed after the data, and `seeds` then holds an array with one for each step.
     """
     import optax
 
@@ -103,10 +125,12 @@ def _stage(
     def standard_mean(shift: Array) -> Array:
         return shift if dense else spread(basis, shift[None])[0] / gaussian.root
 
-    def loss(values: tuple[Array, Array], noise: Array) -> tuple[Array, Array]:
+    def loss(values: tuple[Array, Array], noise: Array, *seed: Array) -> tuple[Array, Array]:
         mean, root = standard_mean(values[0]), factor(values[1])
         points = gaussian.mean[None] + spread(gaussian.root, mean[None] + spread(root, noise))
-        slopes = jax.vmap(jax.grad(density), (0, None))(jax.lax.stop_gradient(points), data)
+        slopes = jax.vmap(lambda x: jax.grad(density)(x, data, *seed))(
+            jax.lax.stop_gradient(points)
+        )
         finite = jnp.isfinite(slopes).all(1)
         slopes = spread(gaussian.root.T, jnp.where(finite[:, None], slopes, 0))
         # Only the gradient counts, so the density's tangent planes serve, and can be left out.
@@ -117,15 +141,19 @@ def _stage(
         optax.clip(10.0), optax.adam(optax.cosine_decay_schedule(0.05, _STAGE), b2=0.99)
     )
 
-    def step(state: tuple[Any, Any], noise: Array) -> tuple[tuple[Any, Any], Array]:
-        values, optimizer_state = state
-        gradient, lost = jax.grad(loss, has_aux=True)(values, jnp.concatenate([noise, -noise]))
+    def step(state: tuple[Any, Any], inputs: Any) -> tuple[tuple[Any, Any], Array]:
+        (values, optimizer_state), (noise, *seed) = state, inputs
+        gradient, lost = jax.grad(loss, has_aux=True)(
+            values, jnp.concatenate([noise, -noise]), *seed
+        )
         update, optimizer_state = optimizer.update(gradient, optimizer_state)
         return (optax.apply_updates(values, update), optimizer_state), lost
 
     values = jnp.zeros_like(gaussian.mean), jnp.zeros_like(gaussian.root)
     with jax.default_matmul_precision("highest"):
-        ((shift, log_root), _), lost = jax.lax.scan(step, (values, optimizer.init(values)), noise)
+        ((shift, log_root), _), lost = jax.lax.scan(
+            step, (values, optimizer.init(values)), (noise, *seeds)
+        )
         root = gaussian.root @ factor(log_root) if dense else gaussian.root * factor(log_root)
         return Gaussian(gaussian.mean + spread(basis, shift[None])[0], root), lost.mean()
 
@@ -151,18 +179,25 @@ def variational(
     key: Array,
     model: Model | LogDensity,
     init: PyTree,
+    supports: PyTree = None,
     *,
     data: PyTree = None,
-    supports: PyTree = None,
     family: Literal["full_rank", "mean_field"] = "full_rank",
     draws: int = 4000,
     max_steps: int = 5000,
+    batch_size: int | None = None,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Draws from the Gaussian, in unconstrained coordinates, that maximises the ELBO.
 
     It starts from the Laplace approximation where there is one, and rescales as it goes, so there
     is no learning rate to set. It is checked as `laplace` is. `estimates` has `elbo`, `pareto_k`
-    and `ess`.
+    and `ess`. `derived`, `dims` and `coords` are those of `sample`.
+
+    With `batch_size`, each step reads only that many random rows of a `Model`'s data, and a few
+    passes over all rows keep the answer as accurate as without.
 
     >>> fit = variational(jax.random.key(0), lambda x: -(x - 3) ** 2 / 8, 0.0)
     >>> f"{fit.draws.mean():.0f} ± {fit.draws.std():.0f}"
@@ -178,24 +213,39 @@ def variational(
     if dense := family == "full_rank":
         _require_dense_size(start.size)
     data = jax.device_put(data)
-    gaussian, laplace_root = _first_guess(density, start, data, dense)
-    run_stage = Program(_stage, density)
+    annotations = annotations_for(density, start, data, derived, dims, coords)
+    guess, large = functools.partial(_first_guess, dense=dense), None
+    if batch_size is not None:
+        size = whole_number("batch_size", batch_size)
+        large = LargeData(split_into_minibatches(density, start, data, size), start, data)
+    gaussian, laplace_root = (
+        large.first_guess(typed_key(key), generator, guess)
+        if large
+        else guess(density, start, data)
+    )
+    run_stage = Program(_stage, large.estimate if large else density)
     for _ in range(stages):
         noise = generator.standard_normal((_STAGE, _DRAWS_A_STEP // 2, start.size), start.dtype)
         basis = gaussian.root if dense or laplace_root is None else laplace_root
         before = gaussian
-        gaussian, lost = jax.device_get(run_stage(before, basis, noise, data))
+        inputs: tuple[Any, ...] = (data,)
+        if large:
+            inputs = (
+                large.anchored_at(before.mean),
+                generator.integers(2**32, size=(_STAGE, 2), dtype=np.uint32),
+            )
+        gaussian, lost = jax.device_get(run_stage(before, basis, noise, *inputs))
         change = abs(gaussian.mean - before.mean) / gaussian.sd + abs(gaussian.sd / before.sd - 1)
         # Among many coordinates the largest change is noise; a drift would show in the rest.
         if settled := np.quantile(change, 0.99) < 0.15:
             break
-    fit = approximate_fit(generator, gaussian, density, data, draws=draws, method="variational")
-    fit.estimates["elbo"] = float(fit.stats["log_ratio"].mean())
+    posterior = density.layout, large.logdensities if large else evaluator(density, data)
+    fit = approximate_fit(generator, gaussian, *posterior, draws=draws, method="variational")
     if not settled:
         message = (
             f'After {stages * _STAGE} steps the variational fit of "'
-            f'{density.layout.names[np.argmax(change)]}" was still moving. Raise max_steps, or '
-            "check that the posterior is proper."
+            f'{density.layout.names[np.argmax(change)]}" was still moving. Raise max_steps'
+            f"{' or batch_size' if large else ''}, or check that the posterior is proper."
         )
         fit.problems.append(Problem("unfinished", message))
     if lost > 0.01:
@@ -204,5 +254,5 @@ def variational(
             "out. Declare every constraint in supports."
         )
         fit.problems.append(Problem("not_finite", message))
-    warn(fit.problems)
+    warn((fit := annotations.add_to(fit)).problems)
     return fit

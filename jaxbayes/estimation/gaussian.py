@@ -1,6 +1,7 @@
 """A Gaussian in unconstrained coordinates, on the host, and how well it matches a posterior."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxbayes.core.trees import PyTree
 from jaxbayes.estimation.problem import FlatDensity
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem
+from jaxbayes.target import Layout
 
 
 class Gaussian(NamedTuple):
@@ -70,50 +72,67 @@ def match_gaussian(points: np.ndarray, shares: np.ndarray) -> Gaussian:
         ) from None
 
 
-def evaluate(
-    density: FlatDensity, points: np.ndarray, data: PyTree, size: int | None = None
-) -> np.ndarray:
+def evaluator(
+    density: FlatDensity, data: PyTree, size: int | None = None
+) -> Callable[[np.ndarray], np.ndarray]:
     """The flat density at each row, in float64. NaN counts as zero density, as in `sample`."""
     program = Program(FlatDensity.__call__, density)
-    values = batches.map_draws(program, points.astype(float_dtype()), data, size=size)
-    return np.where(values < np.inf, values, -np.inf).astype(np.float64)
+
+    def evaluate(points: np.ndarray) -> np.ndarray:
+        values = batches.map_draws(program, points.astype(float_dtype()), data, size=size)
+        return np.where(values < np.inf, values, -np.inf).astype(np.float64)
+
+    return evaluate
 
 
 def approximate_fit(
     generator: np.random.Generator,
     gaussian: Gaussian,
-    density: FlatDensity,
-    data: PyTree,
+    layout: Layout,
+    logdensities: Callable[[np.ndarray], np.ndarray],
     *,
     draws: int,
     method: str,
 ) -> Fit:
-    """Draws from `gaussian`, with the verdict of weighing them against the posterior."""
-    layout, dtype = density.layout, float_dtype()
+    """Draws from `gaussian`, checked against the posterior."""
     noise = generator.standard_normal((draws, layout.size))
     points = gaussian.colour(noise)
-    values = evaluate(density, points, data)
-    ratios = values - gaussian.log_density(noise)
+    return checked_fit(layout, points, logdensities(points), gaussian.log_density(noise), method)
+
+
+def checked_fit(
+    layout: Layout, points: np.ndarray, values: np.ndarray, proposal: np.ndarray, method: str
+) -> Fit:
+    """Independent draws, with the verdict of weighing them against the posterior.
+
+    `proposal` is their own log-density, and `values` the posterior's: at all, or at the first few.
+    """
+    ratios, dtype, checked = values - proposal[: len(values)], float_dtype(), points[: len(values)]
     if not np.isfinite(ratios).any():
         raise ValueError(
             f"The density is zero or NaN at every draw of the {method} approximation. Declare "
             "every constraint in supports."
         )
     smoothed, shape = weights.smooth(ratios)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         positions, log_jacobian = layout.unflatten(points[None])
         positions = jax.tree.map(lambda x: x.astype(dtype), positions)
-    return Fit(
-        positions,
-        stats={
+        problems = _mismatch(
+            (checked - points.mean(0)) / points.std(0), smoothed, shape, layout.names
+        )
+    stats = {}
+    if len(checked) == len(points):
+        stats = {
             "logdensity": (values[None] - log_jacobian).astype(dtype),
             "log_ratio": ratios[None],
-        },
-        problems=_mismatch((points - gaussian.mean) / gaussian.sd, smoothed, shape, layout.names),
-        supports=jax.tree.unflatten(layout.structure, layout.supports),
-        method=method,
-        estimates={"pareto_k": shape, "ess": weights.effective_size(smoothed)},
-    )
+        }
+    estimates = {
+        "pareto_k": shape,
+        "ess": weights.effective_size(smoothed),
+        "elbo": float(ratios.mean()),
+    }
+    supports = jax.tree.unflatten(layout.structure, layout.supports)
+    return Fit(positions, stats, problems, supports, method=method, estimates=estimates)
 
 
 def _mismatch(

@@ -6,6 +6,7 @@ log-scale parameter is not thrown onto a plateau.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -111,20 +112,26 @@ class _Descent(NamedTuple):
 
 
 def descend(
-    objective: Objective, start: Array, basis: Array | None, *, max_steps: Array, target: float
+    objective: Objective,
+    start: Array,
+    basis: Array | None,
+    *,
+    max_steps: Array,
+    target: float,
+    visit: Callable[[Point], None] = lambda point: None,
 ) -> tuple[Point, Array]:
     """Minimise from `start`, in the coordinates whose axes are the columns of `basis`.
 
     It stops within about `target` standard errors of a minimum, when it makes no more progress,
     or after `max_steps`. Returns the last point and the number of steps. The value is inf if
-    the objective or its gradient is not finite at the start.
+    the objective or its gradient is not finite at the start. On the host, `visit` sees each point.
     """
     xp, (init, update) = objective.xp, _lbfgs()
 
     def step(state: _Descent) -> _Descent:
         direction = state.direction if basis is None else basis @ state.direction
         search = _line_search(objective, state.point, direction)
-        point = search.best
+        visit(point := search.best)
         whitened = state.whitened + search.low * state.direction
         gradient = point.gradient if basis is None else point.gradient @ basis
         ascent, optimizer_state = update(gradient, state.optimizer_state, whitened)

@@ -16,7 +16,7 @@ from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.approximate import fit_at_mode
 from jaxbayes.estimation.bridge import bridge
-from jaxbayes.estimation.gaussian import evaluate, match_gaussian
+from jaxbayes.estimation.gaussian import evaluator, match_gaussian
 from jaxbayes.estimation.problem import FlatDensity, continuous_layout
 from jaxbayes.kernels import hmc
 from jaxbayes.montecarlo import tempering
@@ -53,7 +53,7 @@ def _improper_prior(log_prior: LogDensity, layout: Layout, point: np.ndarray) ->
     probed = np.unique(np.linspace(0, layout.size - 1, 200).astype(int))
     steps = (probed[:, None] == np.arange(layout.size)) * far
     points = point + np.concatenate([steps, -steps, 2 * steps, -2 * steps])
-    near, beyond = evaluate(FlatDensity(log_prior, layout, True), points, None).reshape(2, 2, -1)
+    near, beyond = evaluator(FlatDensity(log_prior, layout, True), None)(points).reshape(2, 2, -1)
     level = (np.isfinite(near) & (beyond > near - 1e-3)).any(0)
     if not level.any():
         return []
@@ -126,9 +126,10 @@ def evidence(
         model: the `Model`, or the log-density, that the fit was made from.
         fit: its draws, weighted or not.
         data: the data that the fit was made from.
-        method: `"bridge"` is bridge sampling, or importance sampling if the fit is by `laplace`
-            or `variational`. `"laplace"` is Laplace's formula, whose error includes its bias as
-            importance sampling measures it. `"smc"` tempers from a Student's t around the fit.
+        method: `"bridge"` is bridge sampling, or importance sampling if the fit is by `laplace`,
+            `variational` or `pathfinder`. `"laplace"` is Laplace's formula, whose error includes
+            its bias as importance sampling measures it. `"smc"` tempers from a Student's t around
+            the fit.
         draw_prior: with `"smc"`, temper from the prior instead, to find modes that the fit missed.
 
     >>> from jaxbayes import laplace
@@ -145,6 +146,11 @@ def evidence(
         raise TypeError(f"evidence needs a Fit, as sample returns, not {type(fit).__name__}.")
     if fit.method.endswith("resampled"):
         raise ValueError("Repeated draws would bias the evidence. Pass the fit before resample.")
+    if fit.method == "variational" and method == "bridge" and "log_ratio" not in fit.stats:
+        raise ValueError(
+            "The data are too large to weigh every draw of this fit. If it has no problems, "
+            'fit.estimates["elbo"] is just below the log evidence.'
+        )
     generator, data = host_generator(key), jax.device_put(prepare_data(data))
     draws, log_weights, shape = sources.parameters_of(fit, "evidence")
     first = take(draws, 0)
@@ -172,10 +178,7 @@ def evidence(
         raise ValueError("Most draws of the fit are outside the supports or not finite.")
     points = np.where(usable[:, None], points, points[usable.argmax()])
     log_weights = np.where(usable, log_weights, -np.inf).reshape(shape)
-
-    def logdensity(rows: np.ndarray) -> np.ndarray:
-        return evaluate(density, rows, data, size=1024)
-
+    logdensity = evaluator(density, data, size=1024)
     few = np.flatnonzero(usable)[np.linspace(0, usable.sum() - 1, 64).astype(int)]
     values = logdensity(points[few])
     sources.check_same_posterior(fit, few, values - layout.unflatten(points[few])[1])

@@ -28,15 +28,18 @@ class Minibatches:
     rows: int
     size: int
 
-    def _terms(self, vector: Array, data: PyTree, index: Array) -> Array:
-        position, _ = self.density.layout.unflatten(vector)
-        values = self.model.log_likelihood(position, take_rows(data, self.rows, index))
-        return values.reshape(len(index), -1).sum(1).astype(vector.dtype)
+    def terms(self, vector: Array, batch: PyTree) -> Array:
+        """The log-likelihood of each row of a batch."""
+        values = self.model.log_likelihood(self.density.layout.unflatten(vector)[0], batch)
+        return values.reshape(len(values), -1).sum(1).astype(vector.dtype)
 
-    def _prior(self, vector: Array) -> Array:
-        position, _ = self.density.layout.unflatten(vector)
-        value = self.model.log_prior(position) - self.density.layout.radius_penalty(vector)
-        return jnp.asarray(value, vector.dtype)
+    def _terms(self, vector: Array, data: PyTree, index: Array) -> Array:
+        return self.terms(vector, take_rows(data, self.rows, index))
+
+    def prior(self, vector: Array) -> Array:
+        position, log_jacobian = self.density.layout.unflatten(vector)
+        value = self.model.log_prior(position)
+        return jnp.asarray(value + log_jacobian if self.density.jacobian else value, vector.dtype)
 
     def __call__(self, vector: Array, data: PyTree) -> Array:
         """The exact density, with one batch's intermediates in memory, for its gradient too."""
@@ -47,7 +50,7 @@ class Minibatches:
             return jnp.where(index < self.rows, terms, 0).sum()
 
         totals = lax.map(jax.checkpoint(batch_total), jnp.arange(0, self.rows, self.size))
-        return self._prior(vector) + totals.sum()
+        return self.prior(vector) + totals.sum()
 
     def ascend(self, optimizer: Any, steps: int, key: Array, start: Array, data: PyTree) -> Array:
         """Take `steps` stochastic steps, each on rows drawn with replacement."""
@@ -56,7 +59,7 @@ class Minibatches:
         optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.05, max(steps, 1)))
 
         def loss(vector: Array, index: Array) -> Array:
-            return -self._prior(vector) / self.rows - self._terms(vector, data, index).mean()
+            return -self.prior(vector) / self.rows - self._terms(vector, data, index).mean()
 
         def step(number: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             vector, optimizer_state = state
@@ -96,7 +99,9 @@ def split_into_minibatches(
         whole, some = Program(_both_ways, batches)(shifted, data)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{advice} On a batch of rows it failed: {error}") from error
-    if not isinstance(whole, jax.core.Tracer) and not same_values(whole, some):
+    if whole.shape != some.shape or not (
+        isinstance(whole, jax.core.Tracer) or same_values(whole, some)
+    ):
         raise ValueError(f"{advice} Its values changed when other rows were left out.")
     return batches
 

@@ -80,7 +80,7 @@ def parameters_of(draws: PyTree, supports: PyTree, run: Mapping[str, Any] | None
         return Parameters(None, None, missing)
     # The draws may have the user's own containers, which a loaded `init` lacks.
     unchanged = list(kept) == names == [places[name] for name in names]
-    structure = jax.tree.structure(draws if unchanged else run["init"])
+    structure: Any = jax.tree.structure(draws if unchanged else run["init"])
     values, decoded = [kept[places[name]] for name in names], map(decode, run["supports"])
     return Parameters(structure.unflatten(values), structure.unflatten(decoded), [])
 

@@ -27,9 +27,11 @@ def funnel(p):
     return stats.norm.logpdf(p["x"], 0, p["scale"]).sum() + stats.expon.logpdf(p["scale"])
 
 
-@pytest.mark.parametrize("method", [jb.laplace, jb.variational])
+@pytest.mark.parametrize("method", [jb.laplace, jb.variational, jb.pathfinder])
 def test_a_gaussian_posterior_is_matched_exactly(method):
-    fit = method(KEY, gaussian, np.zeros(3))
+    labels = {"dims": {"params": "axis"}, "coords": {"axis": ["x", "y", "z"]}}
+    fit = method(KEY, gaussian, np.zeros(3), derived=lambda x: {"last": x[2]}, **labels)
+    assert fit.summary()["last"] == pytest.approx(fit.summary()["params[z]"])
     assert fit.problems == [] and fit.draws.shape == (1, 4000, 3)
     log_normaliser = np.linalg.slogdet(2 * np.pi * CORRELATION * np.outer(SD, SD))[1] / 2
     np.testing.assert_allclose(fit.stats["log_ratio"], log_normaliser, atol=0.05)
