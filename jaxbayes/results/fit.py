@@ -74,6 +74,12 @@ class Fit:
     _continuation: dict[str, Any] | None = None
     """The chains' final states and the run's settings, for `jaxbayes.extend`."""
 
+    def __post_init__(self) -> None:
+        if self.dims or self.coords:
+            leaves = named_leaves(self.draws) | named_leaves(self.derived)
+            shapes = {name: np.shape(leaf)[2:] for name, leaf in leaves.items()}
+            self.dims, self.coords = Labels.of(shapes, None, None, self)
+
     @functools.cached_property
     def _convergence(self) -> diagnostics.Convergence:
         leaves = [columns(np.asarray(leaf)) for leaf in jax.tree.leaves(self.draws)]
@@ -165,7 +171,7 @@ class Fit:
         """The lines above the printed table, the table, and the notes below it."""
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
         title = [f"Fit by {self.method}: {chains} × {draws} draws", self.reparameterization]
-        known = self._known_convergence()
+        known = self._known_convergence() if self.log_weights is None else None
         rows, notes = overview.rows_to_show(self._quantities(), known, self.superchains)
         return [printable(line) for line in title if line], self._summary(rows), notes
 
@@ -268,8 +274,6 @@ def load(path: storage.PathLike, *, like: PyTree = None) -> Fit:
         fit = Fit(
             **stored, restarts=[Restart(int(a), int(b), int(c), d) for a, b, c, d in restarts]
         )
-        shapes = {name: leaf.shape[2:] for name, leaf in fit._quantities().leaves.items()}
-        fit.dims, fit.coords = Labels.of(shapes, None, None, fit)
         arrays = jax.tree.leaves([fit.draws, fit.derived, fit.log_weights])
         chains = storage.require_axes((array, "chains draws ...") for array in arrays)["chains"]
         if fit.superchains is not None and (fit.superchains < 1 or chains % fit.superchains):

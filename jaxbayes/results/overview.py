@@ -65,9 +65,14 @@ def _worst(
 
 
 def rows_to_show(
-    quantities: Quantities, known: Mapping[str, diagnostics.Convergence], superchains: int | None
+    quantities: Quantities,
+    known: Mapping[str, diagnostics.Convergence] | None,
+    superchains: int | None,
 ) -> tuple[list[Choice], list[str]]:
-    """The rows, and notes on what they leave out. `known` has the diagnostics found so far."""
+    """The rows, and notes on what they leave out.
+
+    `known` has the diagnostics found so far. It is None for weighted draws, which have none.
+    """
     sizes, small, room = quantities.sizes, set(), _ALL
     for name in sorted(sizes, key=sizes.__getitem__):
         if sum(sizes.values()) <= _ALL or sizes[name] <= min(room, _SMALL):
@@ -80,13 +85,15 @@ def rows_to_show(
         rows.append(Choice(choice.name, choice.elements[~constant]))
         constants += quantities.names(Choice(choice.name, choice.elements[constant]))
     if large := [name for name in sizes if name not in small]:
-        with np.errstate(all="ignore"):
-            rows += _worst(quantities, large, known, superchains)
-        listed = _some([f"{name} ({sizes[name]:,} values)" for name in large])
-        notes.append(
-            f"Of {listed}, only the rows with the worst R-hat or ESS are shown. "
-            f"See fit.summary({large[0]!r})."
-        )
+        listed = _some([name + f" ({sizes[name]:,} values)" * (sizes[name] > 1) for name in large])
+        if known is None:
+            rows += [Choice(name, quantities.whole(name).elements[:3]) for name in large[:_WORST]]
+            which = "first rows"
+        else:
+            with np.errstate(all="ignore"):
+                rows += _worst(quantities, large, known, superchains)
+            which = "rows with the worst R-hat or ESS"
+        notes.append(f"Of {listed}, only the {which} are shown. See fit.summary({large[0]!r}).")
     if not any(choice.elements.size for choice in rows):
         return quantities.choose(None), []
     if constants:

@@ -187,6 +187,7 @@ def test_a_large_fit_prints_its_small_parameters_and_its_worst_rows():
         assert "Constant, and not shown: L[0, 0], L[0, 1]." in text
         fit._screened()
     assert "nan" not in repr(fit.summary("L"))
+    assert "only the first rows" in repr(jb.Fit(effects, log_weights=effects[..., 1]))
 
 
 def test_no_row_is_lost_to_a_name_and_none_becomes_a_formula():
