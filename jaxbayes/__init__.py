@@ -17,6 +17,7 @@ from jaxbayes.estimation import (
     simulate,
     variational,
 )
+from jaxbayes.interop.model import from_numpyro
 from jaxbayes.kernels import (
     Kernel,
     categorical,
@@ -49,7 +50,6 @@ from jaxbayes.montecarlo import (
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.plots import plot_predictive
 from jaxbayes.results.problems import SamplingWarning
-from jaxbayes.run.from_numpyro import from_numpyro
 from jaxbayes.run.pure import diagnose, run_chains, warm_up
 from jaxbayes.run.sampling import extend, sample
 from jaxbayes.run.sharding import shard

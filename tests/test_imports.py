@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those before it.
 ORDER = {
-    "jaxbayes": "core target adaptation kernels results run montecarlo "
+    "jaxbayes": "core target interop adaptation kernels results run montecarlo "
     "estimation models nn loading",
     "jaxcpc": "versions loss information models data training evaluation cli __main__",
 }

@@ -12,6 +12,7 @@ from jaxbayes.core import batches, weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.estimation import sources
+from jaxbayes.estimation.generative import bind_with, require_independent
 from jaxbayes.estimation.minibatch import same_values, take_rows
 from jaxbayes.estimation.predictive import pointwise
 from jaxbayes.estimation.problem import require_model
@@ -20,6 +21,7 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, columns, warn
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import GenerativeModel, unpacks
 
 _HELD = 2**25  # log-likelihood values in memory at once
 _CACHED = 2**18  # and in the processor's cache
@@ -114,6 +116,7 @@ def _leave_out(values: np.ndarray, base: np.ndarray, efficiency: float) -> np.nd
     )
 
 
+@unpacks
 def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
     """Estimate how well the model predicts each observation when that one is left out.
 
@@ -129,12 +132,20 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
     require_model(model, "loo")
     if not isinstance(fit, Fit):
         raise TypeError(f"loo needs a Fit, as sample returns, but it got {type(fit).__name__}.")
+    model, fit, data = bind_with(model, fit, data, aliased=True)
+    require_independent(model, "loo")
     data, (draws, log_weights, _) = jax.device_put(prepare_data(data)), sources.draws_of(fit)
     first, count = take(draws, 0), count_of(draws)
     if count < 100:
         raise ValueError(f"loo needs at least 100 draws, but the fit has {count}.")
     sources.check_belongs(model, first, data)
     sources.check_supports(model, draws)
+    shape = Program(pointwise, model.log_likelihood).eval_shape(first, data).shape
+    if isinstance(model, GenerativeModel) and math.prod(shape) < 2:
+        raise ValueError(
+            f"loo needs several observations, but the likelihood of {model} has {math.prod(shape)}."
+            " A multivariate site counts as one, and so does a series whose states are summed out."
+        )
     if "log_ratio" in fit.stats:
         log_weights = fit.stats["log_ratio"].ravel()
     base = np.zeros(count) if log_weights is None else log_weights - log_weights.max()
@@ -163,7 +174,6 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         )
         problems.append(Problem("pareto_k", message))
     warn(problems)
-    shape = Program(pointwise, model.log_likelihood).eval_shape(first, data).shape
     return Loo(
         elpd=float(held_out.sum()),
         standard_error=float(np.sqrt(held_out.size) * held_out.std()),

@@ -17,6 +17,7 @@ from jaxbayes.estimation import sources
 from jaxbayes.estimation.approximate import fit_at_mode
 from jaxbayes.estimation.bridge import bridge
 from jaxbayes.estimation.gaussian import evaluator, match_gaussian
+from jaxbayes.estimation.generative import bind_with
 from jaxbayes.estimation.problem import FlatDensity, continuous_layout
 from jaxbayes.kernels import hmc
 from jaxbayes.montecarlo import tempering
@@ -24,6 +25,7 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Layout, Model, prepare_data
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import unpacks
 from jaxbayes.target.supports import real, sum_to_zero
 
 _CHAINS, _PARTICLES = 8, 4000
@@ -108,6 +110,7 @@ def _by_importance(log_ratios: np.ndarray) -> Evidence:
     return Evidence(*weights.log_mean(smoothed), "importance", problems)
 
 
+@unpacks
 def evidence(
     key: Array,
     model: Model | LogDensity,
@@ -151,6 +154,7 @@ def evidence(
             "The data are too large to weigh every draw of this fit. If it has no problems, "
             'fit.estimates["elbo"] is just below the log evidence.'
         )
+    model, fit, data = bind_with(model, fit, data, aliased=True)
     generator, data = host_generator(key), jax.device_put(prepare_data(data))
     draws, log_weights, shape = sources.parameters_of(fit, "evidence")
     first = take(draws, 0)
@@ -159,9 +163,8 @@ def evidence(
     if isinstance(model, Model) and model.supports is not None:
         sources.check_supports(model, draws)
         supports = model.supports
-    layout = continuous_layout(first, supports, "evidence (unlike smc, which reports one)").around(
-        draws
-    )
+    layout = continuous_layout(first, supports, "evidence (unlike smc, which reports one)")
+    layout = layout.around(draws)
     if shape[1] < 4 or math.prod(shape) < max(100, 4 * layout.size):
         raise ValueError(
             f"The fit has {shape[0]} × {shape[1]} draws, too few for the evidence of "

@@ -13,15 +13,16 @@ from jaxbayes.estimation.search import LARGEST_HESSIAN, Search, default_toleranc
 from jaxbayes.results.problems import warn
 from jaxbayes.target import Model
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import GenerativeModel, bind_problem, with_prior
 from jaxbayes.target.inputs import whole_number
 
 
 def map_estimate(
     model: Model | LogDensity,
     init: PyTree,
+    supports: PyTree = None,
     *,
     data: PyTree = None,
-    supports: PyTree = None,
     restarts: int = 0,
     batch_size: int | None = None,
     batch_steps: int = 1000,
@@ -39,8 +40,8 @@ def map_estimate(
     Args:
         model: a `Model`, or a log-density as `sample` takes it.
         init: the start, which gives the shapes.
-        data: passed to the model.
         supports: in place of the model's.
+        data: passed to the model.
         restarts: more searches, from starts scattered around `init`. The best is returned.
         batch_size: for large data, the rows in memory at once. `batch_steps` steps of the Optax
             `optimizer` (Adam by default) on random batches come first, then L-BFGS finishes on
@@ -57,6 +58,9 @@ def map_estimate(
     ('2.00 ± 0.50', True)
     """
     method = "mle" if getattr(model, "log_prior", None) is no_prior else "map_estimate"
+    model, init, supports, data = bind_problem(model, init, supports, data)
+    if isinstance(model, GenerativeModel) and model._aliases and method != "mle":
+        model = with_prior(model, model._log_prior_without_jacobians)
     density, start, data = flatten_problem(
         model, init, data, supports, jacobian=False, caller=method
     )
@@ -90,9 +94,9 @@ def map_estimate(
 def mle(
     model: Model,
     init: PyTree,
+    supports: PyTree = None,
     *,
     data: PyTree = None,
-    supports: PyTree = None,
     restarts: int = 0,
     batch_size: int | None = None,
     batch_steps: int = 1000,
@@ -111,8 +115,9 @@ def mle(
     '3.00'
     """
     require_model(model, "mle")
+    model, init, supports, data = bind_problem(model, init, supports, data)
     return map_estimate(
-        Model(no_prior, model.log_likelihood, model.supports),
+        with_prior(model, no_prior),
         init,
         data=data,
         supports=supports,

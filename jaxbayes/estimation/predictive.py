@@ -15,6 +15,7 @@ from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.estimate import Estimate
+from jaxbayes.estimation.generative import bind_with, require_independent
 from jaxbayes.estimation.problem import no_prior, require_model
 from jaxbayes.montecarlo.averages import bind
 from jaxbayes.results.fit import Fit
@@ -22,6 +23,7 @@ from jaxbayes.results.problems import warn
 from jaxbayes.run.memory import memory_limit
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import GenerativeModel, unpacks, with_prior
 from jaxbayes.target.inputs import whole_number
 
 
@@ -44,6 +46,7 @@ def _accumulate(
     return higher, total * jnp.exp(peak - higher) + added
 
 
+@unpacks
 def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTree) -> Array:
     """The log predictive density of each observation in `new_data`.
 
@@ -56,9 +59,11 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
     array([-1.42], dtype=float32)
     """
     require_model(model, "log_predictive")
+    model, fit_or_estimate, new_data = bind_with(model, fit_or_estimate, new_data, aliased=False)
+    require_independent(model, "log_predictive")
     data = jax.device_put(prepare_data(new_data))
     if isinstance(fit_or_estimate, Estimate) and fit_or_estimate.method == "mle":
-        model = Model(no_prior, model.log_likelihood, model.supports)
+        model = with_prior(model, no_prior)
     program = Program(pointwise, model.log_likelihood)
     if isinstance(fit_or_estimate, Estimate) and sources.is_point(fit_or_estimate):
         params = fit_or_estimate.params
@@ -156,24 +161,42 @@ def _simulate(
     return program(key, draw_prior(prior_key) if draw_prior else params, arrays)
 
 
+@unpacks
 def simulate(
     key: Array,
     simulator: Callable[..., PyTree],
-    source: Fit | Estimate | Callable[[Array], PyTree],
+    source: Fit | Estimate | Callable[[Array], PyTree] | None = None,
     *args: Any,
     draws: int | None = None,
+    data: PyTree = None,
 ) -> PyTree:
     """Replicated data: `simulator(key, params, *args)` with a new key for each draw.
 
     `source` is a fit, for the posterior predictive; an estimate, for the plug-in; or a function
     `draw_prior(key)`, for the prior predictive. The result has leading axes (chains, draws): a
-    fit's own, or (1, `draws`), where `draws` defaults to 1,000.
+    fit's own, or (1, `draws`), where `draws` defaults to 1,000. `data` is one more argument.
+
+    A model by `from_numpyro` is its own simulator, and without a `source` it draws from its prior.
+    It returns each site that the source does not hold, and `data` replaces some of its arguments.
 
     >>> def simulator(key, mu, count):
     ...     return mu + jax.random.normal(key, (count,))
     >>> simulate(jax.random.key(0), simulator, jax.random.normal, 3, draws=5).shape
     (1, 5, 3)
     """
+    args = args if data is None else (*args, data)
+    if isinstance(simulator, GenerativeModel):
+        # Its arguments may hold None, sizes or text, so they do not go the way of other data.
+        model, given, args = simulator, args, ()
+        source = (lambda key: {}) if source is None else source
+
+        def simulator(key: Array, params: PyTree) -> PyTree:
+            return model.simulate(key, params, *given)
+
+    elif source is None:
+        raise TypeError(
+            "simulate needs a source: a fit, an estimate or a function draw_prior(key)."
+        )
     program, arrays = bind(simulator, args)
     key, draw_prior = typed_key(key), source if callable(source) else None
     if draws is None and not isinstance(source, Fit):

@@ -13,6 +13,7 @@ from jaxbayes.estimation.optimum import minimise_without_hessian
 from jaxbayes.target import Layout, Model, Target, prepare_data, prepare_position
 from jaxbayes.target.checks import check_gradient, check_model, check_value, require_scalar
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import bind_problem
 from jaxbayes.target.spheres import Sphere
 from jaxbayes.target.supports import discrete, resolve
 
@@ -72,6 +73,7 @@ def flatten_problem(
     """The flat density, the flat start and the data. Any of the arrays may be traced."""
     if not callable(model):
         raise TypeError(f"{caller} needs a Model or a log-density, but it got {model!r:.60}.")
+    model, init, supports, data = bind_problem(model, init, supports, data)
     if isinstance(model, Model) and supports is None:
         supports = model.supports
     position, data = prepare_position(init, supports), prepare_data(data)

@@ -1,6 +1,7 @@
 """The search for a mode: minibatch steps, restarts, L-BFGS, and the estimate that comes of it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxbayes.estimation.optimum import Optimum, minimise, minimise_without_hess
 from jaxbayes.estimation.problem import FlatDensity
 from jaxbayes.estimation.verdict import Verdict, is_certified, is_collapsing, judge
 from jaxbayes.target import Layout
+from jaxbayes.target.generative import aliases_of, with_aliased
 
 LARGEST_HESSIAN = 1000
 
@@ -74,9 +76,15 @@ def _optimise(search: Search, objective: Objective, start: Array, key: Array) ->
     return jax.tree.map(lambda x: x[xp.argmin(scores)], optima)
 
 
-def _constrain(layout: Layout, position: Array, root: Array | None) -> tuple[PyTree, Array | None]:
+def _constrain(
+    density: FlatDensity, position: Array, root: Array | None, data: PyTree
+) -> tuple[PyTree, Array | None]:
     """The parameters in the user's coordinates, and their covariance by the delta method."""
-    params, push = jax.linearize(lambda vector: layout.unflatten(vector)[0], position)
+
+    def reported(vector: Array) -> PyTree:
+        return with_aliased(density.logdensity, density.layout.unflatten(vector)[0], data)
+
+    params, push = jax.linearize(reported, position)
     if root is None:
         return params, None
     axes = jnp.concatenate(
@@ -103,6 +111,17 @@ def _by_scalar(verdicts: Array, layout: Layout) -> Array:
     return xp.concatenate([part.ravel() for part in parts])
 
 
+def _verdicts_with_aliased(
+    verdicts: Array, layout: Layout, params: PyTree, aliases: Mapping[str, str]
+) -> tuple[Array, Layout]:
+    """Verdicts and a layout for `params`, where each aliased parameter has its alias's worst."""
+    xp = namespace(verdicts)
+    known = jax.tree.unflatten(layout.structure, _split(verdicts, layout.shapes))
+    known |= {n: xp.full(params[n].shape, known[alias].max()) for n, alias in aliases.items()}
+    supports = jax.tree.unflatten(layout.structure, layout.supports)
+    return xp.concatenate([x.ravel() for x in jax.tree.leaves(known)]), Layout.of(params, supports)
+
+
 def _split(vector: Array, shapes: Any) -> list[Array]:
     parts = namespace(vector).split(vector, np.cumsum([math.prod(s) for s in shapes])[:-1])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -124,8 +143,10 @@ def _find(
         )
     verdicts, errors = _by_scalar(verdicts, layout), None
     params, covariance = objective.fetch(
-        Program(_constrain, layout)(optimum.point.position, optimum.root)
+        Program(_constrain, search.density)(optimum.point.position, optimum.root, objective.data)
     )
+    if aliases := aliases_of(search.density.logdensity):
+        verdicts, layout = _verdicts_with_aliased(verdicts, layout, params, aliases)
     if covariance is not None:
         # A collapse distorts every entry of the Hessian.
         void = (verdicts > 0) | (verdicts.max() >= Verdict.UNBOUNDED)

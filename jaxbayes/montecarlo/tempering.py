@@ -20,11 +20,13 @@ from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.kernels import Kernel, hmc
 from jaxbayes.kernels.contract import KernelLike, as_kernel
 from jaxbayes.montecarlo.population import Population
+from jaxbayes.results.derived import Annotations
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_model, require_scalar
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import GenerativeModel, bind, unpacks
 from jaxbayes.target.inputs import whole_number
 from jaxbayes.target.supports import mirror
 
@@ -222,10 +224,11 @@ def from_proposal(
     ), positions
 
 
+@unpacks
 def smc(
     key: Array,
     model: Model | LogDensity,
-    propose: Callable[[Array], PyTree],
+    propose: Callable[[Array], PyTree] | None = None,
     log_proposal: LogDensity | None = None,
     *,
     data: PyTree = None,
@@ -245,6 +248,7 @@ def smc(
         key: the random key.
         model: a `Model`, or a log-density as `sample` takes it.
         propose: `propose(key)` draws one position: from the model's prior, or from `log_proposal`.
+            A model by `from_numpyro` draws from its own prior.
         log_proposal: the normalised log-density of `propose`, if that is not the prior.
         data: passed to the model.
         supports: in place of the model's.
@@ -264,9 +268,15 @@ def smc(
         raise ValueError(f"ess_fraction must be between 0 and 1, but it is {ess_fraction}.")
     count = whole_number("chains", chains) * whole_number("draws", draws, 10)
     steps = None if steps is None else whole_number("steps", steps)
+    model, data = bind(model, data)
+    if propose is None and log_proposal is None and isinstance(model, GenerativeModel):
+        propose = model.draw_prior
+    if not callable(propose):
+        raise TypeError(f"smc needs a function propose(key), but it got {propose!r:.60}.")
     data = jax.device_put(prepare_data(data))
     path, positions = from_proposal(key, model, propose, log_proposal, data, supports, count)
     kernel.validate(take(positions, 0), path((0.0, data)).supports)
+    annotations = Annotations(model, take(positions, 0), data, None, None, None)
     fit = temper(
         key,
         path,
@@ -277,5 +287,5 @@ def smc(
         steps=steps,
         ess_fraction=ess_fraction,
     )
-    warn(fit.problems)
+    warn((fit := annotations.add_to(fit)).problems)
     return fit

@@ -17,6 +17,8 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.labels import Coords, Dims, Labels
 from jaxbayes.results.problems import printable
 from jaxbayes.target import Model
+from jaxbayes.target.generative import GenerativeModel, aliases_of, with_aliased
+from jaxbayes.target.supports import mirror
 
 Derived = Callable[..., Mapping[str, Any]]
 FUNCTIONS: weakref.WeakKeyDictionary[Fit, Derived] = weakref.WeakKeyDictionary()
@@ -35,6 +37,17 @@ def _derive(functions: list[Derived], params: PyTree, data: PyTree) -> dict[str,
             )
         found |= values
     return jax.tree.map(jax.numpy.asarray, found)
+
+
+def _seeing_aliased(function: Derived, model: GenerativeModel) -> Derived:
+    """A user's function sees each parameter under its own name too."""
+
+    def completed(params: PyTree, data: PyTree) -> Mapping[str, Any]:
+        params = with_aliased(model, params, data)
+        alone = len(inspect.signature(function).parameters) == 1
+        return function(params) if alone else function(params, data)
+
+    return completed
 
 
 class Annotations:
@@ -57,11 +70,20 @@ class Annotations:
         defaults = [x for x in (model, earlier) if isinstance(x, Model | Fit)]
         # Whoever passes `keep` has said what to store.
         brought = model.derived if isinstance(model, Model) and keep is None else None
-        functions = [function for function in (brought, derived) if function is not None]
+        own = (
+            _seeing_aliased(derived, model)
+            if derived and isinstance(model, GenerativeModel)
+            else derived
+        )
+        functions = [function for function in (brought, own) if function is not None]
         self._own, self._data, self._program = derived, data, Program(_derive, functions)
         with full_precision():
             self.shapes = self._program.eval_shape(position, data) if functions else {}
         taken = named_leaves(position)
+        self._aliases = dict(aliases_of(model)) if keep is None else {}
+        if self._aliases:
+            self._aliased = Program(model._aliased)
+            taken |= self._aliased.eval_shape(position, data)
         if keep is not None and (functions or dims or coords or defaults):
             taken |= named_leaves(Program(keep).eval_shape(position))
         added = named_leaves(self.shapes)
@@ -79,15 +101,22 @@ class Annotations:
     def add_to(self, fit: Fit, derived: PyTree = None) -> Fit:
         """`fit` with its labels, and with the `derived` values, by default those of its draws."""
         if derived is None and self.shapes:
-            leading = jax.tree.leaves(fit.draws)[0].shape[:2]
-            with full_precision():
-                values = batches.map_draws(self._program, batches.pooled(fit.draws), self._data)
-            derived = jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), values)
+            derived = self._of_draws(self._program, fit)
+        if self._aliases:
+            draws = fit.draws | self._of_draws(self._aliased, fit)
+            supports = mirror(draws, fit.supports)
+            fit = replace(fit, draws=draws, supports=supports, _aliases=self._aliases)
         fit = replace(fit, derived=derived or {}, **self._labels._asdict())
         fit.problems = fit._relabelled(fit.problems)
         if self._own is not None:
             FUNCTIONS[fit] = self._own
         return fit
+
+    def _of_draws(self, program: Program, fit: Fit) -> PyTree:
+        leading = jax.tree.leaves(fit.draws)[0].shape[:2]
+        with full_precision():
+            values = batches.map_draws(program, batches.pooled(fit.draws), self._data)
+        return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), values)
 
 
 def _overlap(first: str, second: str) -> bool:

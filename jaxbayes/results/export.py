@@ -15,6 +15,7 @@ from jaxbayes.results.labels import Coords, Dims, Labels
 from jaxbayes.results.parameters import check_same_posterior
 from jaxbayes.target import Model, prepare_data
 from jaxbayes.target.checks import check_model
+from jaxbayes.target.generative import GenerativeModel, bind
 
 if TYPE_CHECKING:
     from jaxbayes.results.fit import Fit
@@ -123,9 +124,14 @@ def to_arviz(
     coords: Coords | None,
 ) -> Any:
     """See `Fit.to_arviz`."""
+    model, data = bind(model, data)
     arviz, data = require("arviz", extra="arviz"), prepare_data(data, allow_nan=True)
     arrays = {"y" if name == "params" else name: x for name, x in named_leaves(data).items()}
-    posterior = fit._quantities().leaves
+    if isinstance(model, GenerativeModel):
+        first = take(fit._parameters().require("The log-likelihood").draws, (0, 0))
+        arrays |= (responses := Program(model._observations)(first, data))
+        observed = observed or next(iter(responses), None)
+    posterior = to_host(named_leaves(fit.draws) | named_leaves(fit.derived))
     shapes = {name: leaf.shape[2:] for name, leaf in posterior.items()}
     shapes |= {name: array.shape for name, array in arrays.items()}
     labels = Labels.of(shapes, dims, coords, fit)

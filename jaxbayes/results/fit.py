@@ -18,7 +18,8 @@ from jaxbayes.results.parameters import Parameters, parameters_of
 from jaxbayes.results.problems import Problem, columns, printable
 from jaxbayes.results.summary import Summary, summarise
 from jaxbayes.target import Model
-from jaxbayes.target.supports import decode, encode, resolve
+from jaxbayes.target.spheres import unwrapped
+from jaxbayes.target.supports import circular, decode, encode, mirror, resolve
 
 _VERSION = 3
 _SCREENED = 2**15  # draws in all, from which R-hat is known to about 0.001
@@ -73,6 +74,8 @@ class Fit:
     reparameterization: str = ""
     _continuation: dict[str, Any] | None = None
     """The chains' final states and the run's settings, for `jaxbayes.extend`."""
+    _aliases: dict[str, str] = field(default_factory=dict)
+    """For each parameter in `draws` that was computed from another entry, that entry's name."""
 
     def __post_init__(self) -> None:
         if self.dims or self.coords:
@@ -80,9 +83,16 @@ class Fit:
             shapes = {name: np.shape(leaf)[2:] for name, leaf in leaves.items()}
             self.dims, self.coords = Labels.of(shapes, None, None, self)
 
+    def _unwrapped(self) -> PyTree:
+        """The draws as summaries read them: angles lie within π of their circular mean."""
+        if circular not in jax.tree.leaves(self.supports):
+            return self.draws
+        kinds = mirror(self.draws, self.supports)
+        return jax.tree.map(lambda x, s: unwrapped(x) if s == circular else x, self.draws, kinds)
+
     @functools.cached_property
     def _convergence(self) -> diagnostics.Convergence:
-        leaves = [columns(np.asarray(leaf)) for leaf in jax.tree.leaves(self.draws)]
+        leaves = [columns(np.asarray(leaf)) for leaf in jax.tree.leaves(self._unwrapped())]
         if sum(leaf.size for leaf in leaves) < 2**24:  # Joined, small leaves share the work.
             leaves = [np.concatenate(leaves, -1)]
         parts = [diagnostics.convergence(leaf, superchains=self.superchains) for leaf in leaves]
@@ -97,7 +107,7 @@ class Fit:
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
         apart = min(chains * draws // _SCREENED, draws // 16)
         if apart > 1 and "_convergence" not in vars(self):
-            spaced = jax.tree.map(lambda leaf: leaf[:, ::apart], self.draws)
+            spaced = jax.tree.map(lambda leaf: leaf[:, ::apart], self._unwrapped())
             found = Fit(spaced, superchains=self.superchains)._convergence
             if (found.rhat < 1.005).all() and (np.minimum(*found[1:]) > 1000).all():
                 return found
@@ -112,12 +122,18 @@ class Fit:
         parts = zip(*(np.split(column, edges) for column in self._convergence), strict=True)
         return {n: diagnostics.Convergence(*part) for n, part in zip(leaves, parts, strict=True)}
 
-    def _quantities(self) -> Quantities:
-        leaves = named_leaves(self.draws) | named_leaves(self.derived)
+    def _quantities(self, *, aliases: bool = True) -> Quantities:
+        leaves = named_leaves(self._unwrapped()) | named_leaves(self.derived)
+        leaves = {n: x for n, x in leaves.items() if aliases or n not in self._aliases.values()}
         return Quantities(leaves, Labels(self.dims, self.coords))
 
+    def _sampled(self, tree: PyTree) -> PyTree:
+        """The draws or the supports, without the parameters that their aliases stand for."""
+        return {n: x for n, x in tree.items() if n not in self._aliases} if self._aliases else tree
+
     def _parameters(self) -> Parameters:
-        return parameters_of(self.draws, self.supports, self._continuation)
+        draws, supports = self._sampled(self.draws), self._sampled(self.supports)
+        return parameters_of(draws, supports, self._continuation)
 
     def _relabelled(self, found: Iterable[Problem]) -> list[Problem]:
         relabel = self._quantities().relabel
@@ -172,7 +188,9 @@ class Fit:
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
         title = [f"Fit by {self.method}: {chains} × {draws} draws", self.reparameterization]
         known = self._known_convergence() if self.log_weights is None else None
-        rows, notes = overview.rows_to_show(self._quantities(), known, self.superchains)
+        rows, notes = overview.rows_to_show(
+            self._quantities(aliases=False), known, self.superchains
+        )
         return [printable(line) for line in title if line], self._summary(rows), notes
 
     def __repr__(self) -> str:

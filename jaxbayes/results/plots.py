@@ -27,7 +27,7 @@ class Draws(Protocol):
     stats: dict[str, np.ndarray]
     log_weights: np.ndarray | None
 
-    def _quantities(self) -> Quantities: ...
+    def _quantities(self, *, aliases: bool = True) -> Quantities: ...
 
 
 def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple[Any, Any]:
@@ -48,7 +48,7 @@ def _text(name: str) -> dict[str, Any]:
 
 def _select(fit: Draws, names: Names, most: int) -> tuple[dict[str, np.ndarray], str]:
     """The (chains, draws) values of each chosen scalar, and a note on any that are left out."""
-    quantities = fit._quantities()
+    quantities = fit._quantities(aliases=names is not None)
     chosen = quantities.choose(names)
     # A user who names parameters may want more of them than a default should draw.
     limit = most if names is None else max(3 * most, len(chosen))

@@ -20,6 +20,14 @@ _VERSION, _DRAWS_VERSION = 2, 1
 _OURS = re.compile(r"(state-\d+|draws-\d+-\d+)\.jb|\..*")
 
 
+def settings_of(path: storage.PathLike) -> dict[str, Any]:
+    """What the run in a folder was started with. Empty if no state there can be read."""
+    for file in Path(path).expanduser().glob("state-*.jb"):
+        with contextlib.suppress(storage.DamagedFileError, FileNotFoundError):
+            return storage.read(file, "checkpoint state", _VERSION)[1]["settings"]
+    return {}
+
+
 class Checkpoint:
     """Saves and restores plain trees. As a context, it lets go of the folder at the end."""
 

@@ -1,14 +1,20 @@
 """Continue runs of format version 1, which hold no measurements at their last points."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbayes.core.storage import PathLike
 from jaxbayes.core.trees import PyTree, count_of, take
 from jaxbayes.kernels.continuous import ContinuousState
 from jaxbayes.kernels.program import ChainProgram
 from jaxbayes.run import identity
+from jaxbayes.run.checkpoint import settings_of
+from jaxbayes.target import prepare_position
+from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import GenerativeModel
 
 _SLACK = 0.05  # Beside a bound, a position says less than the point that its value came from.
 
@@ -32,3 +38,23 @@ def same_density(program: ChainProgram, states: PyTree, stats: dict[str, np.ndar
         return True
     now = identity.log_densities(values, program.job.data)
     return bool(now._replace(tolerance=now.tolerance + _SLACK).differs(earlier).mean() <= 0.5)
+
+
+def continued(settings: Mapping[str, Any], model: LogDensity, data: PyTree) -> LogDensity:
+    """The model for a run with these settings. A NumPyro model's arguments were not data then."""
+    had_no_data = data is None and settings.get("data") == identity.digest(None)
+    return model._without_data() if had_no_data and isinstance(model, GenerativeModel) else model
+
+
+def resumed(
+    checkpoint: PathLike | None, model: LogDensity, init: PyTree, supports: PyTree, data: PyTree
+) -> tuple[LogDensity, PyTree, PyTree]:
+    """`continued` for a checkpoint, which also knows a NumPyro model by the start it had then."""
+    if checkpoint is None or not isinstance(model, GenerativeModel):
+        return model, init, supports
+    settings = settings_of(checkpoint)
+    if (earlier := continued(settings, model, data)) is not model:
+        first = model._first_release_start(init, supports)
+        if settings["init"] == identity.digest(prepare_position(*first)):
+            return earlier, *first
+    return earlier, init, supports

@@ -24,7 +24,7 @@ from jaxbayes.results.fit import Fit, diagnosed
 from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.parameters import passed_through
 from jaxbayes.results.problems import Problem
-from jaxbayes.run import given_starts, identity
+from jaxbayes.run import given_starts, identity, legacy
 from jaxbayes.run.driver import Earlier, Run, chain_seeds
 from jaxbayes.run.loop import Loop
 from jaxbayes.run.memory import memory_limit, require_room
@@ -32,8 +32,9 @@ from jaxbayes.run.progress import ProgressBar
 from jaxbayes.run.starts import scattered_states
 from jaxbayes.target import Layout, prepare_problem
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import aliases_of, with_aliased
 from jaxbayes.target.inputs import whole_number
-from jaxbayes.target.supports import decode, encode, mirror, resolve
+from jaxbayes.target.supports import decode, encode, mirror, real, resolve
 
 Keep = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 
@@ -108,6 +109,7 @@ def sample(
     warmup = None if warmup is None else whole_number("warmup", warmup, 0)
     goal = _Goal(target_ess, target_rhat, max_draws, draws)
     kernel = as_kernel(nuts() if kernel is None else kernel, "sample")
+    logdensity, init, supports = legacy.resumed(checkpoint, logdensity, init, supports, data)
     job = _job(logdensity, init, supports, data, kernel, keep, chains, devices, warmup != 0)
     job, annotations = _annotated(job, derived, dims, coords)
     if keep is None:
@@ -166,6 +168,7 @@ def extend(
         init = jax.tree.unflatten(jax.tree.structure(fit.draws), jax.tree.leaves(init))
     supports = jax.tree.unflatten(jax.tree.structure(init), map(decode, saved["supports"]))
     seeds, kernel = saved["seeds"], as_kernel(nuts() if kernel is None else kernel, "extend")
+    logdensity = legacy.continued(saved["identity"], logdensity, data)
     job = _job(logdensity, init, supports, data, kernel, keep, len(seeds), devices, fit.warmup != 0)
     job, annotations = _annotated(job, derived or FUNCTIONS.get(fit), dims, coords, fit)
     if derived is None and (lost := [n for n in fit.derived if n not in annotations.shapes]):
@@ -173,7 +176,7 @@ def extend(
     start = functools.partial(given_starts.placeholders, len(seeds))
     lengths = fit.warmup, saved["moment"]["rows"] + draws, saved["thin"]
     run = Run(kernel, job, start, seeds, *lengths, lambda: _parameters(job))
-    kept = fit.draws if keep is None else (fit.draws, fit.derived)
+    kept = fit._sampled(fit.draws) if keep is None else (fit.draws, fit.derived)
     earlier = Earlier(saved["identity"], saved["moment"], kept, fit.stats)
     run.carry_out(ProgressBar("Sampling", progress), earlier=earlier)
     return _fit(run, keep, _Goal(None, None, None, draws), fit.superchains, annotations)
@@ -194,7 +197,10 @@ def _job(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((position, data))):
         raise TypeError(ON_THE_HOST)
     kernel.validate(position, supports)
-    placement, select = Placement.choose(chains, data, devices), _selector(keep, position)
+    placement, select = (
+        Placement.choose(chains, data, devices),
+        _selector(keep, logdensity, position, data),
+    )
     return Job(
         position, placement, placement.share(data), logdensity, supports, select, tuned=tuned
     )
@@ -215,17 +221,23 @@ def _annotated(
     return job, annotations
 
 
-def _selector(keep: Keep, position: PyTree) -> Callable[[PyTree], PyTree] | None:
+def _selector(
+    keep: Keep, logdensity: LogDensity | None, position: PyTree, data: PyTree
+) -> Callable[[PyTree], PyTree] | None:
     """`keep` as a function of the position."""
-    if keep is None or callable(keep):
-        return keep
+    if keep is None:
+        return None
+    if callable(keep):
+        return lambda position: keep(with_aliased(logdensity, position, data))
     names = [keep] if isinstance(keep, str) else list(keep)
-    known = list(position) if isinstance(position, dict) else []
+    known = [*position, *aliases_of(logdensity)] if isinstance(position, dict) else []
     if not names or any(name not in known for name in names):
         raise ValueError(
             f"keep is {names}, but it must be a function or some of the names {known}."
         )
-    return lambda position: {name: position[name] for name in names}
+    return _selector(
+        lambda params: {name: params[name] for name in names}, logdensity, position, data
+    )
 
 
 def _parameters(job: Job) -> dict[str, str]:
@@ -280,7 +292,7 @@ def _fit(
     loop, job, moment = run.loop, run.job, run.loop.moment
     (draws, stats), supports = loop.stored(), mirror(job.position, job.supports)
     draws, derived = (draws, None) if keep is None else draws
-    select = _selector(keep, job.position)
+    select = _selector(keep, job.logdensity, job.position, job.data)
     continuation = {
         "identity": identity.stored(run.description),
         "moment": run.stored(),
@@ -296,7 +308,9 @@ def _fit(
         ],
     }
     if keep is not None:
-        supports = None if callable(keep) else {n: children(supports)[0][n] for n in draws}
+        supports = (
+            None if callable(keep) else {n: children(supports)[0].get(n, real) for n in draws}
+        )
     kind = type(run.kernel.kernel if isinstance(run.kernel, Wrapped) else run.kernel)
     fit = Fit(
         draws,

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
 from jaxbayes.target.density import LogDensity, Model, Target
+from jaxbayes.target.generative import bind_problem
 from jaxbayes.target.inputs import first_nan, prepare_data, prepare_position
 from jaxbayes.target.supports import completed
 
@@ -19,6 +20,7 @@ def prepare_problem(
     """The same four, checked, with arrays for leaves and with the supports that a model brings."""
     if not callable(logdensity):
         raise TypeError(f"logdensity must be a function or a Model, not {logdensity!r:.60}.")
+    logdensity, init, supports, data = bind_problem(logdensity, init, supports, data)
     if isinstance(logdensity, Model | Target):
         supports = completed(init, supports, logdensity.supports)
     if isinstance(logdensity, Target):

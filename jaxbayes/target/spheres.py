@@ -85,9 +85,12 @@ class Circular(Sphere):
     def chart(self, draws: np.ndarray) -> Support:
         return _Arc(_mean_angle(draws))
 
-    def _for_summary(self, draws: np.ndarray) -> np.ndarray:
-        centre = _mean_angle(draws.reshape(-1, *draws.shape[2:]))
-        return (centre + _wrapped(draws - centre)).astype(draws.dtype)
+
+def unwrapped(draws: np.ndarray) -> np.ndarray:
+    """Angles, with leading axes (chains, draws), each within π of their circular mean."""
+    draws = np.asarray(draws)
+    centre = _mean_angle(draws.reshape(-1, *draws.shape[2:]))
+    return (centre + _wrapped(draws - centre)).astype(draws.dtype)
 
 
 def _mean_angle(angles: np.ndarray) -> np.ndarray:

@@ -85,10 +85,6 @@ class Support:
         """A user's start, moved inside if it is a natural one that lies on an edge."""
         return value
 
-    def _for_summary(self, draws: np.ndarray) -> np.ndarray:
-        """Draws, with leading axes (chains, draws), in a form whose mean and quantiles tell."""
-        return draws
-
     def _check(self, name: str, value: np.ndarray) -> None:
         """Refuse maps that disagree near `value`, since they would give wrong draws in silence."""
         shape, opening = self.free_shape(value.shape), f'The support {self} of "{name}" is faulty:'

@@ -44,6 +44,13 @@ def test_chains_cross_the_seam(fit):
     assert jb.unit_vector.contains(fit.draws["direction"]).all()
 
 
+def test_the_summary_of_an_angle_is_about_its_circular_mean(fit):
+    row = fit.summary()["angle"]
+    assert abs(abs(row["mean"]) - np.pi) < 5 * row["mcse"]
+    assert row["sd"] == pytest.approx(KAPPA**-0.5, rel=0.1)
+    assert abs(fit.draws["angle"]).max() < np.pi + 1e-6
+
+
 @pytest.mark.parametrize(
     "method", ["bridge", *(pytest.param(m, marks=pytest.mark.slow) for m in ("laplace", "smc"))]
 )

@@ -1,0 +1,1 @@
+"""NumPyro's models as ours. NumPyro itself is imported on first use."""
