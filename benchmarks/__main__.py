@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.accelerator import command as accelerator
-from benchmarks.sampling import schedule, sources
+from benchmarks.sampling import hierarchies, schedule, sources
 from benchmarks.suite import machine, results, slices
 from benchmarks.suite.options import Options
 
@@ -22,7 +22,7 @@ _SLICES = ["sampling", *slices.MODULES]
 _DEFAULTS = {
     "full": {
         "slices": ["sampling", *slices.SPEED],
-        "posteriors": sources.NAMES,
+        "posteriors": [n for n in sources.NAMES if n not in ("funnel", *hierarchies.FURTHER)],
         "libraries": [*schedule.METRICS],
         "seeds": 3,
     },

@@ -83,7 +83,7 @@ def _ill_conditioned(rng: np.random.Generator) -> Posterior:
 def _funnel(rng: np.random.Generator) -> Posterior:
     """Neal's funnel, centred, in 10 dimensions: v ~ N(0, 1) and x ~ N(0, exp(v / 2)).
 
-    Neal's own v ~ N(0, 3) biases every NUTS, so it would leave nothing to time.
+    It is mild enough for any NUTS as it is written. Neal's own is `funnel_10`.
     """
 
     def logdensity(p: Tree, d: Tree) -> jax.Array:

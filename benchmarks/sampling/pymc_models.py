@@ -103,3 +103,49 @@ def _ill_conditioned(d: Data) -> None:
 
 def _funnel(d: Data) -> None:
     pm.Normal("x", 0, pt.exp(pm.Normal("v", 0, d["spread"]) / 2), shape=9)
+
+
+def _funnel_10(d: Data, size: int = 10) -> None:
+    """This and the hierarchies below are non-centred: an effect's name is that of its z."""
+    pm.Normal("v", 0, d["spread"])
+    pm.Normal("x", shape=size - 1)
+
+
+def _funnel_100(d: Data) -> None:
+    _funnel_10(d, 100)
+
+
+def _schools(d: Data) -> None:
+    theta = pm.Normal("mu", 0, 5) + pm.HalfCauchy("tau", 5) * pm.Normal("theta", shape=8)
+    pm.Normal("y", theta, d["sigma"], observed=d["y"])
+
+
+def _radon(d: Data) -> None:
+    a, b = (
+        pm.Normal(f"mu_{name}", 0, 10) + pm.HalfNormal(f"s_{name}") * pm.Normal(name, shape=85)
+        for name in "ab"
+    )
+    mean = a[d["county"]] + b[d["county"]] * d["x"]
+    pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=d["y"])
+
+
+def _binomial(d: Data, logits: Any) -> None:
+    pm.Potential("y", pt.sum(d["successes"] * logits - d["trials"] * pt.softplus(logits)))
+
+
+def _seeds(d: Data) -> None:
+    b = pm.Normal("b", shape=21) / pt.sqrt(pm.Gamma("tau", 0.001, 0.001, initval=1.0))
+    _binomial(d, pt.dot(d["x"], pm.Normal("alpha", 0, 1000, shape=4)) + b)
+
+
+def _election(d: Data) -> None:
+    logits = pt.dot(d["x"], pm.Normal("beta", 0, 100, shape=5))
+    for name, size in {"age": 4, "edu": 4, "age_edu": 16, "state": 51, "region_full": 5}.items():
+        scale = pm.Uniform(f"s_{name}", 0, 100, initval=1.0)
+        logits += (scale * pm.Normal(name, shape=size))[d[name]]
+    _binomial(d, logits)
+
+
+def _horseshoe(d: Data) -> None:
+    scales = pm.HalfCauchy("tau", 1) * pm.HalfCauchy("local", 1, shape=20)
+    _regression(d, 0, scales * pm.Normal("beta", shape=20), pm.HalfNormal("sigma", 2))

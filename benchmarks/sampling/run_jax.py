@@ -31,7 +31,7 @@ def run(job: Job) -> Iterator[Run]:
     if job.library != "jaxbayes" and job.chain_method == "devices":
         jax.config.update("jax_num_cpu_devices", CHAINS)
     importlib.import_module({"numpyro": "numpyro.infer"}.get(job.library, job.library))
-    posterior = sources.load(job.posterior, Path(job.data) if job.data else None)
+    posterior = sources.load(job.posterior, Path(job.data) if job.data else None, job.library)
     key = jax.block_until_ready(jax.random.key(job.seed))
     yield (_ours if job.library == "jaxbayes" else _peer)(job, posterior, key)
 

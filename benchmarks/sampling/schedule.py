@@ -1,5 +1,6 @@
 """Run the sampling jobs that a results folder still lacks, each in a fresh process."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.posteriors import Posterior, scalars
-from benchmarks.sampling import sources
+from benchmarks.sampling import hierarchies, sources
 from benchmarks.sampling.accuracy import summarise
 from benchmarks.sampling.job import Job
 from benchmarks.suite.files import read_json, write_json
@@ -31,7 +32,12 @@ COMPILED_APART = ("nutpie", "stan")
 
 # Metrics that run nearly every tree to its greatest depth, for minutes: a dense one with about as
 # many parameters as warm-up draws, and a diagonal one on strongly correlated coefficients.
-_HOPELESS = {("hierarchical", "dense"), ("volatility", "dense"), ("diamonds", "diagonal")}
+_HOPELESS = {
+    ("hierarchical", "dense"),
+    ("volatility", "dense"),
+    ("random_walk", "dense"),
+    ("diamonds", "diagonal"),
+}
 
 
 def missing(library: str) -> str | None:
@@ -52,15 +58,22 @@ def run(options: Options) -> None:
             print(f"Skipping {library}, which is missing: {remedy}.")
         else:
             libraries.append(library)
-    loaded = {name: sources.load(name, options.data) for name in options.posteriors}
     for seed in range(options.seeds):
-        for name, posterior in loaded.items():
+        for name in options.posteriors:
             pending = list(_pending(options, name, libraries, seed))
             random.Random(f"{name} {seed}").shuffle(pending)
             for library, metrics in pending:
                 if options.out_of_time():
                     return
-                _run_job(options, name, posterior, library, metrics, seed)
+                _run_job(
+                    options, name, sources.load(name, options.data, library), library, metrics, seed
+                )
+
+
+def _has_model(name: str, library: str) -> bool:
+    if library == "nutpie":
+        return name not in hierarchies.FURTHER
+    return library != "stan" or (Path(__file__).parent / "stan" / f"{name}.stan").exists()
 
 
 def _path(options: Options, name: str, library: str, metric: str, seed: int) -> Path:
@@ -82,7 +95,7 @@ def _contenders(options: Options, name: str, library: str) -> list[str]:
 def _pending(
     options: Options, name: str, libraries: list[str], seed: int
 ) -> Iterator[tuple[str, list[str]]]:
-    for library in libraries:
+    for library in filter(functools.partial(_has_model, name), libraries):
         metrics = [
             metric
             for metric in METRICS[library]

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import posteriors
 from benchmarks.posteriors import Posterior
-from benchmarks.sampling import harder
+from benchmarks.sampling import harder, hierarchies
 
 POSTERIORDB_NAMES = {
     "eight_schools": "eight_schools-eight_schools_noncentered",
@@ -21,11 +21,16 @@ POSTERIORDB_NAMES = {
     "garch": "garch-garch11",
     "gp_regression": "gp_pois_regr-gp_regr",
 }
-NAMES = (*posteriors.BUILDERS, *harder.BUILDERS)
+NAMES = (*posteriors.BUILDERS, *harder.BUILDERS, *hierarchies.BUILDERS)
 
 
-def load(name: str, folder: Path | None) -> Posterior:
-    """The posterior `name`. The harder targets are always simulated; the rest, with no folder."""
+def load(name: str, folder: Path | None, library: str = "jaxbayes") -> Posterior:
+    """The posterior `name`. The harder targets are always simulated; the rest, with no folder.
+
+    We get a hierarchy as a textbook writes it, and any other `library` gets it non-centred by hand.
+    """
+    if name in hierarchies.BUILDERS:
+        return hierarchies.load(name, folder, centred=library == "jaxbayes")
     rng = np.random.default_rng(0)
     if name in harder.BUILDERS:
         return harder.BUILDERS[name](rng)

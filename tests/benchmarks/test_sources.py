@@ -52,3 +52,26 @@ def test_a_posteriordb_clone_is_read(tmp_path):
     draws.write_bytes(draws.read_bytes()[:20])
     with pytest.raises(ValueError, match="Fetch posteriordb again"):
         sources.load("garch", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["funnel_10", "seeds", "random_walk"])
+def test_a_peers_form_of_a_hierarchy_is_the_same_posterior(name):
+    """The two densities differ by the log Jacobian of the map between the forms."""
+    ours, theirs = (sources.load(name, None, library) for library in ("jaxbayes", "numpyro"))
+    effect, scale, sd = {
+        "funnel_10": ("x", "v", lambda v: np.exp(v / 2)),
+        "seeds": ("b", "tau", lambda tau: tau**-0.5),
+        "random_walk": ("path", "step", lambda step: step),
+    }[name]
+    rng, differences = np.random.default_rng(0), []
+    for value in 0.1, 0.2:
+        z = rng.normal(size=len(ours.init[effect]))
+        x, count = sd(value) * z, len(z)
+        if name == "random_walk":
+            x, count = np.append(z[0], x[1:]).cumsum(), count - 1
+        one, other = (
+            posterior.logdensity(posterior.init | {scale: value, effect: e}, posterior.data)
+            for posterior, e in ((ours, x), (theirs, z))
+        )
+        differences.append(float(one - other) + count * np.log(sd(value)))
+    np.testing.assert_allclose(differences, 0, atol=0.05)
