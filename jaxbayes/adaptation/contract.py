@@ -5,6 +5,7 @@ the values to be set, and `adaptation`, which sets them. Warm-up finds such stat
 they are nested, so no combinator or wrapper has to pass anything on, and tuning compiles nothing.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,6 +51,12 @@ class Assessment(NamedTuple):
     """For each chain, the chain whose state it should take; None to leave all as they are."""
     runaway: int = -1
     """A coordinate whose scale has grown without bound, if any."""
+    deficits: Any = None
+    """With `sources`, for each chain, how many nats less mass it had around it than the others."""
+    lagging: bool = False
+    """Some chains are at a far lower density than others."""
+    ceiling: float = math.inf
+    """A chain that climbs above this log-density has left the region that it was tuned for."""
 
 
 @jax.tree_util.register_static

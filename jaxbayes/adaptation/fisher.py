@@ -4,7 +4,7 @@ Every array here has a leading axis of chains, and is NumPy's under `sample` and
 `warm_up`. Only `assess` and the own metrics of lagging chains need the host.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -44,6 +44,8 @@ class FisherAdaptation(Adaptation):
             factor, and changes no scale by more than `largest_change`.
         largest_change: see `least_improvement`.
         restart_after: the steps before which no chain is restarted, since it may yet climb.
+        least_deficit: a chain is restarted if the log of the mass around it is lower by this and
+            by one more for each parameter, since a short chain can understate every sd.
 
     >>> from jaxbayes import nuts
     >>> kernel = nuts(adapt=FisherAdaptation(least_steps=300))
@@ -61,6 +63,7 @@ class FisherAdaptation(Adaptation):
     least_improvement: float = 1.1
     largest_change: float = 2.0
     restart_after: int = 50
+    least_deficit: float = field(default=10.0, repr=False)
 
     def observe(self, state: Any) -> History:
         return History(state.point, state.gradient, state.logdensity, state.tuning.step_size)
@@ -151,12 +154,13 @@ class FisherAdaptation(Adaptation):
             return Assessment()
         arrived = self._arrivals(window)
         if (lagging := ~arrived[:, -1]).any():
-            stranded = history.stranded(window.seen, lagging)
+            deficits = history.deficits(window.seen, states.tuning.metric, lagging)
+            stranded = deficits > self.least_deficit + scales.shape[1]
             if window.elapsed < self.restart_after or not stranded.any():
-                return Assessment()
+                return Assessment(lagging=True)
             sources = np.arange(len(lagging))
             sources[stranded] = np.resize(np.flatnonzero(~lagging), stranded.sum())
-            return Assessment(sources=sources)
+            return Assessment(sources=sources, deficits=deficits, lagging=True)
         old, new = take(before.metric, 0), take(states.tuning.metric, 0)
         steady = abs(np.log(new.scale / old.scale)).max() < np.log(self.largest_change)
         if states.gradient is None or not steady:
@@ -167,7 +171,8 @@ class FisherAdaptation(Adaptation):
         return Assessment(
             window.elapsed >= least
             and misfit < self.least_improvement * geometry.misfit(new, latest)
-            and history.stationary(window.seen)
+            and history.stationary(window.seen),
+            ceiling=float(sum(history.typical_level(window))),
         )
 
     def for_particles(self) -> Adaptation:

@@ -1,12 +1,14 @@
 """What the recent steps of some chains say: which have arrived, and whether they agree."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxbayes.adaptation.contract import Window
-from jaxbayes.adaptation.geometry import Rows
+from jaxbayes.adaptation.geometry import Rows, whitened
+from jaxbayes.adaptation.metric import Metric
 from jaxbayes.adaptation.tuning import MOST_OWN_METRICS
 from jaxbayes.core.trees import Array, namespace, take
 
@@ -41,9 +43,17 @@ def median(values: Float[Array, " chains"], used: Bool[Array, " chains"]) -> Flo
 
 
 def arrivals(window: Window) -> Bool[Array, "chains length"]:
-    """For each chain and step: the density has by then reached the level of the best chains.
+    """For each chain and step: the density has by then reached the level of the best chains."""
+    xp, length = namespace(*window.seen), window.recorded.sum()
+    values, (level, margin) = precise(window.seen.logdensity), typical_level(window)
+    arrived = xp.cumsum((values >= level - margin) & window.recorded, 1) > 0
+    return arrived & (arrived.sum(1, keepdims=True) >= xp.minimum(_LEAST_STEPS, length))
 
-    The margin is several times the sd of a Gaussian's log-density, plus that of these chains'.
+
+def typical_level(window: Window) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The log-density of the best chains, and how far from it a draw of theirs could be.
+
+    That margin is several times the sd of a Gaussian's log-density, plus that of these chains'.
     """
     xp, values, length = namespace(*window.seen), window.seen.logdensity, window.recorded.sum()
     values, recent = precise(values), window.last(xp.maximum(_LEAST_STEPS, length // 3))
@@ -51,8 +61,7 @@ def arrivals(window: Window) -> Bool[Array, "chains length"]:
     spreads = mean((values - levels[:, None]) ** 2, recent) ** 0.5
     best = xp.argsort(-levels)[: max(1, len(values) // 4)]
     margin = 10 + 3 * window.seen.point.shape[-1] ** 0.5 + 4 * spreads[best].mean()
-    arrived = xp.cumsum((values >= levels[best].mean() - margin) & window.recorded, 1) > 0
-    return arrived & (arrived.sum(1, keepdims=True) >= xp.minimum(_LEAST_STEPS, length))
+    return levels[best].mean(), margin
 
 
 def rows(seen: History, used: Bool[Array, "chains length"], *, pooled: bool = False) -> Rows:
@@ -91,17 +100,36 @@ def stationary(seen: History) -> bool:
     return True
 
 
-def stranded(seen: History, lagging: Bool[Array, " chains"]) -> Bool[Array, " chains"]:
-    """The lagging chains that have stopped climbing, in a region of negligible mass.
+def deficits(seen: History, metrics: Metric, lagging: Bool[Array, " chains"]) -> np.ndarray:
+    """For each lagging chain that has stopped climbing, how much less mass is around it, at least.
 
-    Low density alone is not enough, since a wide mode can hold much mass. A chain's log mass is
-    about its mean log-density plus its entropy, and the margin allows for the entropy's error.
+    The log of a region's mass is its mean log-density plus its entropy. In any linear coordinates
+    the entropy is at most that of independent normals with the draws' sds, and at least that of
+    ones with the inverse of the gradients' (Stam's inequality). So a lagging chain's upper bound
+    is set against the others' lower bound, each under its own metric, where they are tight.
     """
-    third, size = seen.point.shape[1] // 3, seen.point.shape[2]
-    if not lagging.any() or lagging.all() or third < _LEAST_STEPS:
-        return np.zeros_like(lagging)
+    (chains, length, _), found = seen.point.shape, np.zeros(len(lagging))
+    if lagging.all() or (third := length // 3) < _LEAST_STEPS or seen.gradient is None:
+        return found
     values = precise(seen.logdensity)
     level, before = values[:, -third:].mean(1), values[:, -2 * third : -third].mean(1)
-    mass = level + np.log(seen.point[:, -2 * third :].std(1, dtype=float)).sum(-1)
-    gap = np.median(level[~lagging]) - level
-    return lagging & (mass < np.median(mass[~lagging]) - 20 - size) & (level - before < 0.2 * gap)
+
+    def log_mass(chain: int, bound: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> float:
+        own = take(seen, (slice(chain, chain + 1), slice(-2 * third, None)))
+        metric = take(metrics, chain)
+        white = whitened(metric, rows(own, np.ones((1, 2 * third), bool)))
+        sds = bound(
+            white.mean_square(white.draws) ** 0.5, white.mean_square(white.gradients) ** -0.5
+        )
+        return level[chain] + metric.log_determinant() + np.log(sds).sum()
+
+    def upper(spread: np.ndarray, flatness: np.ndarray) -> np.ndarray:
+        """A chain that has not moved says nothing of the mass, and is of no use where it is."""
+        return np.where(spread > 0, np.maximum(spread, flatness), 0)
+
+    leaders = np.flatnonzero(~lagging)[:MOST_OWN_METRICS]
+    least = np.median([log_mass(chain, np.fmin) for chain in leaders])
+    has_stopped = level - before < 0.2 * (np.median(level[~lagging]) - level)
+    for chain in np.arange(chains)[lagging & has_stopped]:
+        found[chain] = least - log_mass(chain, upper)
+    return np.nan_to_num(found, posinf=np.inf)

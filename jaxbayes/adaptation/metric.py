@@ -114,19 +114,30 @@ class Metric(NamedTuple):
         roots = [((vectors * values[None] ** p) @ vectors.T).astype(dtype) for p in (0.5, -0.5)]
         return cls(scale.astype(dtype), Dense(*roots))
 
+    def root(self) -> np.ndarray:
+        """A, as a NumPy matrix."""
+        scale, correction = np.asarray(self.scale, float), self.correction
+        if isinstance(correction, LowRank):
+            directions = np.asarray(correction.directions, float).reshape(-1, len(scale))
+            stretched = directions.T * (correction.stretch.ravel() - 1) @ directions
+            return scale[:, None] * (np.eye(len(scale)) + stretched)
+        return np.diag(scale) if correction is None else scale[:, None] * correction.matrix
+
+    def log_determinant(self) -> float:
+        """Of A, on the host."""
+        correction, total = self.correction, np.log(np.asarray(self.scale, float)).sum()
+        if isinstance(correction, Dense):
+            return total + np.linalg.slogdet(np.asarray(correction.matrix, float))[1]
+        return total + (0.0 if correction is None else np.log(correction.stretch).sum())
+
     def inverse_mass(self) -> Any:
         """A Aᵀ in NumPy: a matrix, or its diagonal if that is all; or itself if it is too large."""
-        scale, correction = np.asarray(self.scale, float), self.correction
+        correction = self.correction
         if correction is None or (isinstance(correction, LowRank) and not correction.blocks):
-            return scale**2
-        if isinstance(correction, Dense):
-            root = np.asarray(correction.matrix, float)
-        elif len(scale) <= _LARGEST_MATRIX:
-            directions = np.asarray(correction.directions, float).reshape(-1, len(scale))
-            root = np.eye(len(scale)) + directions.T * (correction.stretch.ravel() - 1) @ directions
-        else:
+            return np.asarray(self.scale, float) ** 2
+        if isinstance(correction, LowRank) and len(self.scale) > _LARGEST_MATRIX:
             return self
-        return root @ root.T * np.outer(scale, scale)
+        return (root := self.root()) @ root.T
 
 
 def _require_shape(shape: tuple[int, ...], size: int) -> None:

@@ -1,5 +1,7 @@
 """The warm-up schedule: growing windows that update the tuning, then two that close it."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,18 @@ class Warmup(NamedTuple):
     """What each tuned part observed in the later half of warm-up so far."""
     runaway: int = -1
     """A coordinate whose scale grew without bound, if any."""
+    may_restart: bool = True
+    restarts: Sequence[Sequence[Any]] = ()
+    """The step, the chain, its source and its deficit."""
+    searched: bool = False
+    """For modes that the chains have missed."""
+    unsettled_until: int = 0
+    """A chain that the search has moved must first take some steps."""
+    lagging: bool = False
+    """As last assessed; likewise `ceiling`."""
+    ceiling: float = math.inf
+    missed: Sequence[Any] | None = None
+    """A mode that held no chain: its position, ravelled, and by how many nats it is heavier."""
 
     @classmethod
     def of(cls, steps: int | None, chains: int) -> "Warmup":
@@ -64,16 +78,23 @@ class Warmup(NamedTuple):
         """How many recent steps the history holds, just after a window of `steps`."""
         return max(steps, min(self.elapsed // 2, HISTORY_BYTES // step_bytes))
 
+    def joined(self, seen: list[PyTree]) -> list[PyTree]:
+        """The history once the window in which this was `seen` has been added."""
+        if self.history is None:
+            return seen
+        steps = jax.tree.leaves(seen)[0].shape[1]
+        after = self._replace(elapsed=self.elapsed + steps)
+        length = after.remembered(steps, size_of(seen) // steps)
+        return jax.tree.map(
+            lambda old, new: np.concatenate([old, new], 1)[:, -length:], self.history, seen
+        )
+
     @np.errstate(all="ignore")
     def after(self, states: PyTree, seen: list[PyTree]) -> tuple["Warmup", PyTree]:
         """On the host, tune `states` with what was `seen` in the window that has just ended."""
         steps = jax.tree.leaves(seen)[0].shape[1]
         warmup = self._replace(elapsed=self.elapsed + steps)
-        length, history = warmup.remembered(steps, size_of(seen) // steps), seen
-        if self.history is not None:
-            history = jax.tree.map(
-                lambda old, new: np.concatenate([old, new], 1)[:, -length:], self.history, seen
-            )
+        history = self.joined(seen)
         recorded = np.ones(jax.tree.leaves(history)[0].shape[1], bool)
         window = Window(history, recorded, steps, warmup.elapsed, self.end - warmup.elapsed)
         if not self.closing:
@@ -97,9 +118,24 @@ class Warmup(NamedTuple):
                 whole = found[-1] if _sees_all(part, states) and not whole.settled else whole
         if whole.runaway >= 0:
             return self._replace(end=self.elapsed, runaway=whole.runaway), states
-        if self.automatic and whole.settled and all(each.settled for each in found):
-            return self._replace(end=self.elapsed + self._closing_steps), states
-        return self, states if whole.sources is None else take(states, whole.sources)
+        warmup = self._replace(lagging=whole.lagging, ceiling=whole.ceiling)
+        settled = whole.settled and all(each.settled for each in found)
+        if self.automatic and settled and self.elapsed >= self.unsettled_until:
+            return warmup._replace(end=self.elapsed + self._closing_steps), states
+        if whole.sources is None or not self.may_restart:
+            return warmup, states
+        deficits = np.full(self.chains, np.nan) if whole.deficits is None else whole.deficits
+        restarts = [
+            [self.elapsed, chain, int(source), float(deficits[chain])]
+            for chain, source in enumerate(whole.sources)
+            if source != chain
+        ]
+        return warmup._replace(restarts=[*self.restarts, *restarts]), take(states, whole.sources)
+
+    def is_outgrown_by(self, states: PyTree) -> bool:
+        """Whether a chain has since climbed far above the level at which warm-up chose to end."""
+        reached = (part.logdensity.max() for part in tuned_parts(states) if _sees_all(part, states))
+        return self.automatic and self.ceiling < math.inf and next(reached) > self.ceiling
 
 
 def _sees_all(part: Any, states: PyTree) -> bool:

@@ -101,6 +101,9 @@ class _OfTheSamePosition(Combination):
     def parts(self) -> tuple[Kernel, ...]:
         return self.kernels
 
+    def _takes_any_coordinates(self) -> bool:
+        return all(kernel._takes_any_coordinates() for kernel in self.kernels)
+
     def validate(self, position: PyTree, supports: PyTree) -> None:
         super().validate(position, supports)
         self.require_coverage(position)
@@ -179,6 +182,9 @@ class Repeat(Combination):
 
     def _refresh_gradients(self) -> int:
         return self.kernel._refresh_gradients()
+
+    def _takes_any_coordinates(self) -> bool:
+        return self.kernel._takes_any_coordinates()
 
     def init(self, logdensity: LogDensity, position: PyTree) -> Any:
         return self.kernel.init(logdensity, position)

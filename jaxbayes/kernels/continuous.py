@@ -69,6 +69,10 @@ class ContinuousKernel(Kernel):
     def _refresh_gradients(self) -> int:
         return int(self.uses_gradient)
 
+    def _takes_any_coordinates(self) -> bool:
+        tunes_itself = isinstance(self.adaptation, FisherAdaptation) and self.inverse_mass is None
+        return self.uses_gradient and tunes_itself
+
     def _default_step_size(self, size: int) -> float:
         return 0.5 * size**-0.25
 

@@ -50,6 +50,10 @@ class Kernel:
         """The gradients that `refresh` takes, which a combinator adds to the info's count."""
         return 0
 
+    def _takes_any_coordinates(self) -> bool:
+        """Whether it follows the gradient and tunes itself, so that warm-up may reparameterise."""
+        return False
+
     def _run(
         self,
         key: Array,

@@ -14,9 +14,8 @@ import numpy as np
 from jaxbayes.adaptation import schedule
 from jaxbayes.adaptation.contract import observe
 from jaxbayes.adaptation.tuning import shared_metrics, with_metrics, without_metrics
-from jaxbayes.core import batches
 from jaxbayes.core.backend import float_dtype
-from jaxbayes.core.compile import Program, Traced
+from jaxbayes.core.compile import Traced
 from jaxbayes.core.placement import in_background
 from jaxbayes.core.trees import Array, PyTree, count_of, stack, take, to_host
 from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState
@@ -24,9 +23,9 @@ from jaxbayes.kernels.nuts_chain import Chain, Transitions
 from jaxbayes.kernels.program import ChainProgram, Job, Records, join
 from jaxbayes.kernels.statistics import thinned
 from jaxbayes.kernels.trajectory import Draw, Noise
-from jaxbayes.target import Layout, Target, checks
+from jaxbayes.target import Target, checks
 
-_KEPT_AT_ONCE, _MOST_KNOWN = 256, 16
+_MOST_KNOWN = 16
 
 
 @jax.jit
@@ -48,10 +47,9 @@ class NutsProgram(ChainProgram):
 
     def __init__(self, kernel: ContinuousKernel, job: Job) -> None:
         super().__init__(job)
-        self._kernel, self._layout = kernel, Layout.of(job.position, job.supports)
+        self._kernel, self._layout = kernel, job.layout
         self._tuning = kernel.first_tuning(self._layout.size, float_dtype())
         self._known: dict[bytes, ContinuousState] = {}
-        self._keep = job.keep and Program(job.keep)
         self.capacity = int(np.clip(self.room_for(4 * (3 * self._layout.size + 6)), 4, 512))
 
         def density(data: PyTree, point: Array) -> Array:
@@ -100,6 +98,14 @@ class NutsProgram(ChainProgram):
 
     def evaluate(self, position: PyTree) -> Array:
         return self._start(position).logdensity
+
+    def value_and_gradient(self, point: np.ndarray) -> tuple[Array, Array]:
+        value, gradient = self._probe(self._density, self.job.data, point.astype(float_dtype()))
+        return np.asarray(value), np.asarray(gradient)
+
+    def replace_data(self, data: PyTree) -> None:
+        super().replace_data(data)
+        self._known.clear()
 
     def start(self, positions: PyTree) -> ContinuousState:
         return stack([self._start(take(positions, chain)) for chain in range(count_of(positions))])
@@ -169,16 +175,4 @@ class NutsProgram(ChainProgram):
             seen = self._state(rows.point, rows.logdensity, rows.gradient)._replace(tuning=tuning)
             return Records(None, info._asdict(), observe(seen))
         kept, log_jacobian[:, skipped::thin] = self._unflatten(rows.point[:, skipped::thin])
-        if self._keep:
-            kept = self._kept(kept)
-        return Records(kept, rows.info(log_jacobian)._asdict(), [])
-
-    def _kept(self, positions: PyTree) -> PyTree:
-        """The user's `keep` of each draw, in batches of one size so that it compiles once."""
-        assert self._keep
-        leading = jax.tree.leaves(positions)[0].shape[:2]
-        if leading[1]:
-            kept = batches.map_draws(self._keep, batches.pooled(positions), size=_KEPT_AT_ONCE)
-            return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), kept)
-        shapes = self._keep.eval_shape(self.job.position)
-        return jax.tree.map(lambda x: np.empty(leading + x.shape, x.dtype), shapes)
+        return Records(self.kept(kept), rows.info(log_jacobian)._asdict(), [])

@@ -1,6 +1,7 @@
 """What the host loop needs of the compiled program that runs some chains."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.adaptation.contract import tuned_parts
+from jaxbayes.core import batches
+from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import Program, Traced, trace
 from jaxbayes.core.keys import ON_THE_HOST
 from jaxbayes.core.native import Executable
 from jaxbayes.core.placement import Placement
 from jaxbayes.core.trees import Array, PyTree, set_row, to_host, varying_like, zeros
 from jaxbayes.kernels.statistics import merge_infos
-from jaxbayes.target import Target, checks
+from jaxbayes.target import Layout, Target, checks
 from jaxbayes.target.density import LogDensity
+
+_KEPT_AT_ONCE = 256
 
 
 def _no_density(*_: Any) -> Any:
@@ -46,6 +52,11 @@ class Job:
     def target(self, data: PyTree) -> Target:
         """What kernels get as their density. However often they call it, it is traced once."""
         return Target(self._traced_value, data, self.supports)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """For a job whose parameters are all continuous."""
+        return Layout.of(self.position, self.supports)
 
     @functools.cached_property
     def _traced_value(self) -> Program:
@@ -113,6 +124,45 @@ class ChainProgram(abc.ABC):
         While `warming`, the records hold what was `seen`, and otherwise what is `kept`.
         """
 
+    def states_at(self, points: np.ndarray) -> PyTree:
+        """The states whose flat `point`s are these, for a kernel that has such."""
+        positions = self.job.layout.unflatten(points)[0]
+        return self.start(jax.tree.map(lambda leaf: leaf.astype(float_dtype()), positions))
+
+    def value_and_gradient(self, point: np.ndarray) -> tuple[Array, Array]:
+        """What the state at one such point holds, for a kernel that follows the gradient."""
+        part = tuned_parts(self.states_at(point[None]))[0]
+        return part.logdensity[0], part.gradient[0]
+
+    def probe(self, point: np.ndarray) -> tuple[Array, Array]:
+        """The same far from the chains, where a solver in the user's density may give up."""
+        try:
+            return self.value_and_gradient(point)
+        except (jax.errors.JaxRuntimeError, ValueError):
+            return np.nan, np.full_like(point, np.nan)
+
+    def use(self, coordinates: Any) -> None:  # noqa: B027
+        """For a program whose coordinates change in warm-up: those that its states are in."""
+
+    def replace_data(self, data: PyTree) -> None:
+        """Go on with other data of the same shapes."""
+        self.job = dataclasses.replace(self.job, data=data)
+
+    @functools.cached_property
+    def _keep(self) -> Program | None:
+        return Program(self.job.keep) if self.job.keep else None
+
+    def kept(self, positions: PyTree) -> PyTree:
+        """The job's `keep` of (chains, draws) positions, in batches of one size to compile once."""
+        if not self._keep:
+            return positions
+        leading = jax.tree.leaves(positions)[0].shape[:2]
+        if leading[1]:
+            kept = batches.map_draws(self._keep, batches.pooled(positions), size=_KEPT_AT_ONCE)
+            return jax.tree.map(lambda x: x.reshape(leading + x.shape[1:]), kept)
+        shapes = self._keep.eval_shape(self.job.position)
+        return jax.tree.map(lambda x: np.empty(leading + x.shape, x.dtype), shapes)
+
     def room_for(self, row_bytes: int) -> int:
         """The rows in a chain's buffer, which every call returns whole."""
         return min(2**20, 2**24 // self.placement.chains) // row_bytes
@@ -131,7 +181,7 @@ class ChainProgram(abc.ABC):
         """`function(data, argument)` for the host to call a few times, with one like `example`."""
         traced, data = self.traced(function, example), self.job.data
         executable = self.placement.lower_once(Traced.__call__, traced, data, example)
-        return lambda argument: to_host(executable(traced, data, argument))
+        return lambda argument: to_host(executable(traced, self.job.data, argument))
 
 
 def record_steps(

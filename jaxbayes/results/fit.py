@@ -26,7 +26,10 @@ _SCREENED = 2**15  # draws in all, from which R-hat is known to about 0.001
 
 
 class Restart(NamedTuple):
-    """At `step`, warm-up moved `chain` to where the chain `source` was."""
+    """At `step`, warm-up moved `chain` to where the chain `source` was.
+
+    A source of −1 is a mode that warm-up's search found.
+    """
 
     step: int
     chain: int
@@ -175,6 +178,11 @@ class Fit:
         Beyond 256 parameters it may be an object that only a kernel reads. In a combination, `part`
         counts the kernels that have a step size, from the left.
         """
+        if self.reparameterization:
+            raise ValueError(
+                "This fit was tuned in coordinates that warm-up chose, which no kernel's options "
+                "can hold. Continue it with extend, or sample with reparameterize=False."
+            )
         tunings = (self._continuation or {}).get("tunings", [])
         if not -len(tunings) <= part < len(tunings):
             raise ValueError(

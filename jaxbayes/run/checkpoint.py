@@ -16,7 +16,7 @@ from jaxbayes.core import storage
 from jaxbayes.results import problems
 from jaxbayes.run import identity
 
-_VERSION, _DRAWS_VERSION = 2, 1
+_VERSION, _DRAWS_VERSION = 3, 1
 _OURS = re.compile(r"(state-\d+|draws-\d+-\d+)\.jb|\..*")
 
 
@@ -119,6 +119,7 @@ class Checkpoint:
         started, pieces, state = time.monotonic(), self._pieces, self._state()
         if not self._writes:
             return
+        pieces = pieces if rows else []  # Warm-up may have been reopened.
         if (first := pieces[-1][1] if pieces else 0) < rows:
             storage.write(
                 self._piece(first, rows), "checkpoint draws", _DRAWS_VERSION, draws(first, rows)
@@ -128,7 +129,7 @@ class Checkpoint:
         saved = {"settings": identity.stored(self._settings), "pieces": pieces, "state": state}
         storage.write(file, "checkpoint state", _VERSION, saved)
         if file != self._last:
-            used = {file, self._last, *(self._piece(*piece) for piece in pieces)}
+            used = {file, self._last, *(self._piece(*piece) for piece in pieces + self._pieces)}
             for old in [*self._folder.glob("*.jb"), *self._folder.glob(".*.partial")]:
                 if old not in used:
                     old.unlink(missing_ok=True)

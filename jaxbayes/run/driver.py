@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxbayes.adaptation import schedule
+from jaxbayes.adaptation.hierarchy.coordinates import Coordinates
 from jaxbayes.adaptation.schedule import Warmup
 from jaxbayes.core import batches, native
 from jaxbayes.core.backend import float_dtype, full_precision
@@ -24,9 +25,11 @@ from jaxbayes.kernels.program import ChainProgram, Job
 from jaxbayes.results.problems import warn
 from jaxbayes.run import identity, legacy, starts
 from jaxbayes.run.checkpoint import Checkpoint
-from jaxbayes.run.loop import Loop, Moment
+from jaxbayes.run.loop import Loop, Moment, Revise
 from jaxbayes.run.memory import require_room
 from jaxbayes.run.progress import ProgressBar
+from jaxbayes.run.reparameterized import Reparameterized, find_hierarchy
+from jaxbayes.run.scouting import scout
 from jaxbayes.run.stepping import Stepper
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
@@ -63,6 +66,10 @@ class Run:
     measures: dict[str, Callable[[PyTree, PyTree], Array]] = field(default_factory=dict)
     """For a kernel that holds its own objective: log-densities of (position, data), likewise."""
     most_draws: int | None = None
+    reparameterize: bool = False
+    search: bool = False
+    """Look for modes that the chains have missed, and reopen warm-up if one turns up later."""
+    restart: bool = True
 
     def carry_out(
         self,
@@ -74,26 +81,35 @@ class Run:
         """Run to the goal, from the start or from where a checkpoint or an `earlier` fit stands."""
         with contextlib.ExitStack() as held:
             with self._tracing():
-                self.loop = loop = native.or_plain(self._assemble)
-                saver = None if checkpoint is None else held.enter_context(self._open(checkpoint))
-                if earlier is not None:
-                    self._continue(earlier)
-            loop.run(bar, saver, next_goal)
-        return loop
+                saver = native.or_plain(functools.partial(self._set_up, checkpoint, earlier))
+            self.loop.run(bar, saver and held.enter_context(saver), next_goal)
+        return self.loop
+
+    def _set_up(self, checkpoint: PathLike | None, earlier: Earlier | None) -> Checkpoint | None:
+        self._plain = self._program(self.job)
+        states, saved, saver = self.start(self._plain), None, None
+        pieces: list[tuple[int, int, list[Any]]] = []
+        subject = "The fit", "Pass the logdensity, data, kernel and keep that made it."
+        if checkpoint is not None:
+            saver = self._open(checkpoint)
+            saved, subject = saver.restore(lambda *piece: pieces.append(piece)), saver.subject
+        if earlier is not None:
+            identity.require_same(earlier.settings, self.description, *subject)
+            saved = earlier.moment | {"goal": self.draws}
+        self.loop = self._assemble(states, saved)
+        if earlier is not None:
+            stats = {name: earlier.stats.get(name) for name in self.loop.example.stats}
+            pieces.append((0, earlier.moment["rows"], jax.tree.leaves((earlier.draws, stats))))
+        while pieces:  # Each is let go of once it is stored.
+            first, end, leaves = pieces.pop(0)
+            self._put(*subject, first, end, leaves)
+        if saved:
+            self._resume(saved, *subject)
+        return saver
 
     def _open(self, path: PathLike) -> Checkpoint:
         first_host = min(device.process_index for device in self.job.placement.mesh.devices.flat)
-        saver = Checkpoint(path, self.description, self.stored, jax.process_index() == first_host)
-        if saved := saver.restore(functools.partial(self._put, *saver.subject)):
-            self._resume(saved, *saver.subject)
-        return saver
-
-    def _continue(self, earlier: Earlier) -> None:
-        subject = "The fit", "Pass the logdensity, data, kernel and keep that made it."
-        identity.require_same(earlier.settings, self.description, *subject)
-        stats = {name: earlier.stats.get(name) for name in self.loop.example.stats}
-        self._put(*subject, 0, earlier.moment["rows"], jax.tree.leaves((earlier.draws, stats)))
-        self._resume(earlier.moment | {"goal": self.draws}, *subject)
+        return Checkpoint(path, self.description, self.stored, jax.process_index() == first_host)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -107,16 +123,31 @@ class Run:
             if collecting:
                 gc.enable()
 
-    def _assemble(self) -> Loop:
-        program = self.kernel._program(self.job) or Stepper(self.kernel, self.job)
-        states, warmup = self.start(program), Warmup.of(self.warmup, len(self.seeds))
+    def _program(self, job: Job) -> ChainProgram:
+        return self.kernel._program(job) or Stepper(self.kernel, job)
+
+    def _assemble(self, states: PyTree, saved: dict[str, Any] | None) -> Loop:
+        """A stored run goes on in its own coordinates, and a new one looks for a hierarchy."""
+        program, coordinates, gradients = self._plain, None, 0
+        warmup = Warmup.of(self.warmup, len(self.seeds))._replace(may_restart=self.restart)
+        follows_gradients, revisions = self.kernel._takes_any_coordinates(), list[Revise]()
+        if saved:
+            coordinates = saved.get("coordinates") and Coordinates.restored(saved["coordinates"])
+        elif self.reparameterize and follows_gradients:
+            coordinates, gradients = find_hierarchy(program, states, warmup)
+        if coordinates:
+            program = Reparameterized(program, self._program, coordinates)
+            states, revisions = program.start(self._plain.positions(states)), [program.refit]
+        if self.search and follows_gradients:
+            revisions.append(scout)
         states = states if warmup.done else schedule.begin(states)
         example = program.prepare(states)
         require_room(example[:2], len(self.seeds), self.most_draws or self.draws)
         program.executable.compile()
-        return Loop(
-            program, example, self.seeds, Moment(states, warmup, goal=self.draws), self.thin
-        )
+        moment = Moment(states, warmup, gradients, goal=self.draws, coordinates=coordinates)
+        loop = Loop(program, example, self.seeds, moment, self.thin, revisions)
+        loop.may_reopen = self.search
+        return loop
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
@@ -126,7 +157,7 @@ class Run:
         found["kernel"] = identity.describe(self.kernel)
         if job.logdensity is not None:
             points = starts.landmarks(job.position, job.supports)
-            values = np.nan_to_num([float(self.loop.program.evaluate(point)) for point in points])
+            values = np.nan_to_num([float(self._plain.evaluate(point)) for point in points])
             found["logdensity"] = identity.log_densities(values, job.data)
         return found
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,11 +28,18 @@ class Moment(NamedTuple):
     warmup_gradients: int = 0
     rows: int = 0
     goal: int = 0
+    discarded: int = 0
+    """The steps before warm-up was reopened, if it was."""
+    coordinates: Any = None
+    """The `Coordinates` that the states are in, unless they are in the user's."""
 
     def stored(self) -> dict[str, Any]:
         """As plain values. The kernel supplies the structure again when they are restored."""
         warmup = self.warmup._asdict() | {"history": jax.tree.leaves(self.warmup.history)}
-        return self._asdict() | {"states": jax.tree.leaves(self.states), "warmup": warmup}
+        plain = {"states": jax.tree.leaves(self.states), "warmup": warmup}
+        return (
+            self._asdict() | plain | {"coordinates": self.coordinates and self.coordinates.stored()}
+        )
 
     def restored(self, stored: dict[str, Any], seen: list[PyTree]) -> "Moment":
         """The inverse of `stored`, with the structures of this moment and of what warm-up sees."""
@@ -40,21 +47,41 @@ class Moment(NamedTuple):
         history = stored["warmup"]["history"]
         history = jax.tree.unflatten(jax.tree.structure(seen), history) if history else None
         warmup = Warmup(**stored["warmup"] | {"history": history})
-        return Moment(**stored)._replace(states=states, warmup=warmup)
+        return Moment(**stored)._replace(states=states, warmup=warmup, coordinates=self.coordinates)
+
+
+Revise = Callable[["Loop", Moment, list[PyTree]], tuple[Moment, list[PyTree]]]
 
 
 class Loop:
     """One run of some chains."""
 
     def __init__(
-        self, program: ChainProgram, example: Records, seeds: np.ndarray, moment: Moment, thin: int
+        self,
+        program: ChainProgram,
+        example: Records,
+        seeds: np.ndarray,
+        moment: Moment,
+        thin: int,
+        revisions: Sequence[Revise] = (),
     ) -> None:
-        """`example` has the shapes of one draw's record."""
-        self.program, self.example, self.seeds = program, example, seeds
+        """`example` has the shapes of one draw's record.
+
+        `revisions` may change the moment and what a window of warm-up has seen, before it is tuned.
+        """
+        self._revisions = revisions
+        self._program, self.example, self.seeds = program, example, seeds
         self.moment, self.thin, self.interrupted = moment, thin, False
+        self.may_reopen = False
         self._store: PyTree = None
         self._steps_a_chunk, self._rate = 1.0, 0.0
         self._reserve(moment.goal)
+
+    @property
+    def program(self) -> ChainProgram:
+        """In the coordinates of this moment."""
+        self._program.use(self.moment.coordinates)
+        return self._program
 
     def _reserve(self, rows: int) -> None:
         chains = len(self.seeds)
@@ -102,25 +129,30 @@ class Loop:
 
     def _warm(self, bar: ProgressBar) -> None:
         """One window of warm-up, or one chunk if there is nothing to tune."""
-        states, warmup, gradients = self.moment[:3]
+        moment, (states, warmup) = self.moment, self.moment[:2]
         observed = bool(jax.tree.leaves(self.example.seen))
         total = None if observed and warmup.automatic and schedule.can_judge(states) else warmup.end
         if observed:
             parts, done, window = [], 0, warmup.window()
             while done < window:
-                states, records = self._advance(states, warmup.elapsed + done, window - done, 1)
+                states, records = self._advance(states, self._step + done, window - done, 1)
                 parts.append(records)
                 done += jax.tree.leaves(records.seen)[0].shape[1]
                 bar.update("warm-up", warmup.elapsed + done, total)
             records = join(parts)
-            warmup, states = warmup.after(states, records.seen)
+            moment, seen = moment._replace(states=states), records.seen
+            for revise in self._revisions:
+                moment, seen = revise(self, moment, seen)
+            warmup, states = moment.warmup.after(moment.states, seen)
         else:
             steps = int(np.clip(self._steps_a_chunk, 1, warmup.end - warmup.elapsed))
-            states, records = self._advance(states, warmup.elapsed, steps, None)
+            states, records = self._advance(states, self._step, steps, None)
             warmup = warmup._replace(elapsed=warmup.elapsed + steps)
         bar.update("warm-up", warmup.elapsed, warmup.end if warmup.done else total)
-        gradients += int(np.sum(records.stats.get("gradients", 0), dtype=np.int64))
-        self.moment = self.moment._replace(states=states, warmup=warmup, warmup_gradients=gradients)
+        gradients = moment.warmup_gradients + int(
+            np.sum(records.stats.get("gradients", 0), dtype=np.int64)
+        )
+        self.moment = moment._replace(states=states, warmup=warmup, warmup_gradients=gradients)
 
     def _draw(self, bar: ProgressBar) -> None:
         moment = self.moment
@@ -136,8 +168,29 @@ class Loop:
         )
 
     @property
+    def _is_outgrown(self) -> bool:
+        states, warmup = self.moment[:2]
+        is_first = self.may_reopen and warmup.may_restart and not self.moment.discarded
+        return is_first and warmup.is_outgrown_by(states)
+
+    def _reopen(self, bar: ProgressBar) -> None:
+        """Discard the draws, and warm up anew from where the chains now are."""
+        moment = self.moment
+        gradients = np.sum(self.stored()[1].get("gradients", 0), dtype=np.int64)
+        self.moment, self._divergences = (
+            moment._replace(
+                states=schedule.begin(moment.states),
+                warmup=Warmup.of(None, len(self.seeds))._replace(restarts=moment.warmup.restarts),
+                warmup_gradients=moment.warmup_gradients + int(gradients),
+                rows=0,
+                discarded=self._step,
+            ),
+            0,
+        )
+
+    @property
     def _step(self) -> int:
-        return self.moment.warmup.elapsed + self.moment.rows * self.thin
+        return self.moment.discarded + self.moment.warmup.elapsed + self.moment.rows * self.thin
 
     def _save(self, checkpoint: Checkpoint) -> None:
         checkpoint.save(
@@ -165,7 +218,7 @@ class Loop:
                     checkpoint.claim()
                 work(bar)
                 # Saving measures the density, which hosts do together.
-                due = checkpoint and checkpoint.due
+                due = checkpoint and (checkpoint.due or work == self._reopen)
                 if checkpoint and (multihost_utils.broadcast_one_to_all(due) if hosts else due):
                     self._save(checkpoint)
             self.interrupted = False
@@ -177,6 +230,8 @@ class Loop:
     def _next_work(self, next_goal: Callable[["Loop"], int]) -> Callable[..., None] | None:
         if not self.moment.warmup.done:
             return self._warm
+        if self.moment.rows >= self.moment.goal and self._is_outgrown:
+            return self._reopen
         if self.moment.rows >= self.moment.goal and (goal := next_goal(self)) > self.moment.rows:
             self.moment = self.moment._replace(goal=goal)
         return self._draw if self.moment.rows < self.moment.goal else None

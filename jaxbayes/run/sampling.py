@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxbayes.adaptation.contract import tuned_parts
+from jaxbayes.adaptation.hierarchy.plan import describe
 from jaxbayes.adaptation.tuning import Tuning
 from jaxbayes.core.keys import ON_THE_HOST, key_words
 from jaxbayes.core.placement import Placement
@@ -20,7 +21,7 @@ from jaxbayes.kernels import nuts
 from jaxbayes.kernels.contract import Kernel, KernelLike, Wrapped, as_kernel
 from jaxbayes.kernels.program import Job
 from jaxbayes.results.derived import FUNCTIONS, Annotations, Derived
-from jaxbayes.results.fit import Fit, diagnosed
+from jaxbayes.results.fit import Fit, Restart, diagnosed
 from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.parameters import passed_through
 from jaxbayes.results.problems import Problem
@@ -29,8 +30,9 @@ from jaxbayes.run.driver import Earlier, Run, chain_seeds
 from jaxbayes.run.loop import Loop
 from jaxbayes.run.memory import memory_limit, require_room
 from jaxbayes.run.progress import ProgressBar
+from jaxbayes.run.scouting import doubts
 from jaxbayes.run.starts import scattered_states
-from jaxbayes.target import Layout, prepare_problem
+from jaxbayes.target import prepare_problem
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.generative import aliases_of, with_aliased
 from jaxbayes.target.inputs import whole_number
@@ -62,6 +64,8 @@ def sample(
     derived: Derived | None = None,
     dims: Dims | None = None,
     coords: Coords | None = None,
+    reparameterize: bool = True,
+    restart: bool = True,
 ) -> Fit:
     """Draw from a posterior by Markov chain Monte Carlo.
 
@@ -91,6 +95,10 @@ def sample(
             go into `fit.derived`, and into summaries and plots.
         dims: names for the axes of parameters and derived quantities, as `{"a": ["county"]}`.
         coords: labels along those axes, as `{"county": names}`, for rows such as "a[Aitkin]".
+        reparameterize: let warm-up look for a hierarchy, and move a gradient kernel in coordinates
+            that have no funnel. `fit.reparameterization` says what it found.
+        restart: let warm-up move a chain out of a mode of negligible mass, as `fit.restarts`
+            records. With False every chain stays where it arrives.
 
     Returns:
         A `Fit`. Each of its `problems` is also a `SamplingWarning`. After Ctrl-C it holds the
@@ -117,6 +125,7 @@ def sample(
     settings: dict[str, Any] = {"starts": None, "key": words}
     settings |= {"chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
     settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
+    settings |= {"reparameterize": bool(reparameterize), "restart": bool(restart)}
     superchains = next(iter(groupings := _groupings(chains)), None)
     start = functools.partial(scattered_states, words, superchains or chains)
     if starts is not None:
@@ -135,6 +144,9 @@ def sample(
         thin,
         lambda: settings | _parameters(job),
         most_draws=max_draws,
+        reparameterize=reparameterize,
+        search=starts is None,
+        restart=bool(restart),
     )
     next_goal = functools.partial(goal.next, superchains)
     run.carry_out(ProgressBar("Sampling", progress), checkpoint, next_goal=next_goal)
@@ -317,9 +329,11 @@ def _fit(
         stats,
         supports=supports,
         method=re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", kind.__name__).lower(),
-        warmup=moment.warmup.elapsed,
+        warmup=moment.discarded + moment.warmup.elapsed,
+        restarts=[Restart(*restart) for restart in moment.warmup.restarts],
         warmup_gradients=moment.warmup_gradients,
         superchains=superchains,
+        reparameterization=describe(moment.coordinates, job.layout) if moment.coordinates else "",
         _continuation=continuation,
     )
     fit = annotations.add_to(fit, derived)
@@ -334,8 +348,10 @@ def _run_problems(fit: Fit, loop: Loop, job: Job, goal: _Goal) -> Iterator[Probl
             f"Sampling was interrupted after {moment.rows} of {moment.goal} draws a chain. "
             "Continue with jaxbayes.extend, or repeat the call if it has a checkpoint.",
         )
+    yield from doubts(fit, moment, job.position)
     if moment.warmup.runaway >= 0:
-        name = Layout.of(job.position, job.supports).names[moment.warmup.runaway]
+        index, coordinates = moment.warmup.runaway, moment.coordinates
+        name = job.layout.names[coordinates.order[index] if coordinates else index]
         yield Problem(
             "improper",
             f'"{name}" grew without bound in warm-up, so the posterior is probably improper and '

@@ -20,6 +20,7 @@ MOMENTS = {
     "rate": (5.0, np.sqrt(5.0)),
     "z": (1.3, np.sqrt(0.61)),
     "shift": (1.3, np.sqrt(1.61)),
+    "effects": (0.0, 0.5),
     "twice": (10.0, np.sqrt(20.0)),
 }
 """The exact mean and standard deviation of all that the fits keep."""
@@ -134,3 +135,13 @@ CHECKPOINTS = {
 }
 """Each call, and the step after which it was stopped."""
 CHECKPOINT_DRAWS = 1000
+
+
+def funnel(p, y):
+    """`smooth`, and effects without data whose precision is `rate`."""
+    return smooth(p, y) + jnp.sum(jnp.log(p["rate"]) - p["rate"] * p["effects"] ** 2) / 2
+
+
+def sample_funnel(checkpoint):
+    init, supports = {"mu": [0.5, 0.0], "rate": 1.0, "effects": [0.0] * 30}, {"rate": jb.positive}
+    return jb.sample(jax.random.key(0), funnel, init, supports, data=Y, checkpoint=checkpoint)

@@ -1,11 +1,13 @@
 """The fits and checkpoints that release 0.1.0 wrote from `sample` open and continue."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxbayes as jb
+from jaxbayes.run import driver
 from tests.formats import chains, copies
 from tests.formats.chains import CHECKPOINT_DRAWS, CHECKPOINTS, FITS, MOMENTS
 
@@ -91,4 +93,13 @@ def test_a_checkpoint_of_version_2_resumes(tmp_path):
     folder = shutil.copytree(VERSION_2 / "nuts_in_sampling", tmp_path / "run")
     fit = CHECKPOINTS["nuts_in_sampling"][0].sample(CHECKPOINT_DRAWS, folder)
     assert_begins_with(fit.draws, dict(np.load(VERSION_2 / "nuts_in_sampling.npz")))
+    assert_right(fit.draws, 0)
+
+
+@pytest.mark.parametrize("step", [20, 100])
+def test_a_checkpoint_of_version_3_resumes_in_its_own_coordinates(step, tmp_path):
+    stored = VERSION_2.with_name("checkpoint-3") / f"funnel_{step}"
+    with mock.patch.object(driver, "find_hierarchy", side_effect=AssertionError):
+        fit = chains.sample_funnel(shutil.copytree(stored, tmp_path / "run"))
+    assert fit.reparameterization == "Warm-up rescaled effects by rate."
     assert_right(fit.draws, 0)

@@ -141,7 +141,7 @@ def test_a_wrapped_kernel_settles_as_early_and_is_diagnosed_as_fully(kernel):
     options = {"init": {"x": np.zeros(31)}, "kernel": kernel, **ONE}
     assert jb.sample(KEY, logdensity, data=0.0, **options).warmup < 150
     with pytest.warns(jb.SamplingWarning):
-        fit = jb.sample(KEY, logdensity, data=1.0, warmup=200, **options)
+        fit = jb.sample(KEY, logdensity, data=1.0, warmup=200, reparameterize=False, **options)
     assert "bfmi" in {problem.kind for problem in fit.problems}
 
 

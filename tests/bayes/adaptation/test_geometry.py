@@ -86,11 +86,11 @@ def test_the_compiled_metric_is_the_same_map(size, backend, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("width", "moved"), [(1.0, True), (1e6, False)])
-def test_a_low_chain_is_stranded_only_if_its_mass_is_negligible(width, moved):
-    generator = np.random.default_rng(0)
-    points, values = generator.normal(size=(4, 30, 3)), generator.normal(size=(4, 30))
-    points[3] *= width
+@pytest.mark.parametrize(("width", "deficit"), [(1.0, 3 * np.log(1e6)), (1e6, 0.0)])
+def test_a_low_chain_lacks_mass_only_if_it_is_not_wider(width, deficit):
+    generator, widths = np.random.default_rng(0), np.array([1, 1, 1, width])[:, None, None]
+    points, values = generator.normal(size=(4, 300, 3)), generator.normal(size=(4, 300))
     values[3] -= 3 * np.log(1e6)
-    seen = history.History(points, -points, values, np.ones((4, 30)))
-    assert list(history.stranded(seen, np.arange(4) == 3)) == [False, False, False, moved]
+    seen = history.History(points * widths, -points / widths, values, np.ones((4, 300)))
+    found = history.deficits(seen, Metric(np.full((4, 3), 7.0)), np.arange(4) == 3)
+    np.testing.assert_allclose(found, [0, 0, 0, deficit], atol=1)

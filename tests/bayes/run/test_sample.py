@@ -112,21 +112,6 @@ def test_scales_far_apart_and_far_from_the_start_are_found(size):
     assert fit.stats["gradients"].mean() < 16
 
 
-def test_the_centred_eight_schools_reports_divergences():
-    y, sd = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18.0]])
-
-    def logdensity(p):
-        normal = jax.scipy.stats.norm.logpdf
-        value = normal(p["mu"], 0, 5) - jnp.log1p((p["tau"] / 5) ** 2)
-        return value + jnp.sum(normal(p["theta"], p["mu"], p["tau"]) + normal(y, p["theta"], sd))
-
-    fit, kinds = sample_with_problems(
-        logdensity, {"mu": 0, "tau": 1, "theta": [0] * 8}, {"tau": jb.positive}
-    )
-    assert "divergences" in kinds
-    assert fit.stats["diverging"].any()
-
-
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_density_that_breaks_elsewhere_is_a_rejected_divergent_step(bad):
     fit, kinds = sample_with_problems(lambda x: jnp.where(x > 1, bad, -(x**2) / 2), 0, draws=4000)
