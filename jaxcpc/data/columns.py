@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxcpc.data.delimited import Column, ColumnParser
+from jaxcpc.data.delimited import Column, ColumnParser, iso_seconds
 from jaxcpc.data.source import Damaged
 
 Role = Literal["signal", "empty", "time", "label", "text"]
@@ -24,7 +24,9 @@ _MAYBE_TIME = re.compile(
     rf"unnamed: 0|){_UNIT}",
     re.IGNORECASE,
 )
-_LABEL = re.compile(r"(labels?|class|activity|subject|user|person|id)([ _]?id)?", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(labels?|class|activity|is_anomaly|subject|user|person|id)([ _]?id)?", re.IGNORECASE
+)
 
 
 class Layout(NamedTuple):
@@ -148,7 +150,11 @@ def _role(column: Column, titled: bool, *, first: bool) -> Role:
 
 
 def _check_time(title: str, values: np.ndarray, note: Callable[[str, str], None]) -> None:
-    steps = np.diff(values[np.isfinite(values)])
+    times = values[np.isfinite(values)]
+    if ((times > 1e7) & (times < 3e7) & (times % 1 == 0)).all():  # Dates such as 20240131 jump.
+        dates = np.array([iso_seconds(f"{time:.0f}") for time in times])
+        times = dates if np.isfinite(dates).all() else times
+    steps = np.diff(times)
     if (steps < 0).any():
         note(DISORDER, f"{title!r} after {np.argmax(steps < 0) + 1} rows")
     elif steps.any() and steps.max() > 10 * np.median(steps[steps > 0]):

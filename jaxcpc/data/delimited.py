@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcpc.data.source import Damaged
-from jaxcpc.data.tables import is_missing, split_cells
+from jaxcpc.data.tables import SEPARATORS, has_row_names, is_missing, split_cells
 
 HEAD_LINES, BLOCK_CELLS = 200, 500_000
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
@@ -83,7 +83,7 @@ class ColumnParser:
             kind, value = "number", float(cell.replace(",", ".").replace("−", "-"))
             mark = "point" if "." in cell else "comma" if "," in cell else kind
             mark = "grouped" if mark == "comma" and _GROUPED.fullmatch(cell) else mark
-        elif (value := _seconds(cell)) == value:
+        elif (value := iso_seconds(cell)) == value:
             kind = mark = "date"
         else:
             kind = mark = "decorated" if _DECORATED.fullmatch(cell) else "word"
@@ -122,9 +122,9 @@ def read_columns(lines: Iterator[str]) -> tuple[list[Column], bool]:
 
 
 def _separator(head: list[str]) -> str:
-    """The first that splits most lines. Commas come late, since they may be decimal marks."""
+    """The first that splits most lines."""
     lines = [line for line in head if line.strip()]
-    for separator in "\t;|,":
+    for separator in SEPARATORS.strip(" "):
         if 2 * sum(len(cells) > 1 for _, cells in split_cells(lines, separator)) > len(lines):
             # One titled column of decimal commas has no comma in its title.
             pairs = all(re.fullmatch(r"[-+]?\d+(,\d+)?\s*", line) for line in lines[1:])
@@ -162,10 +162,11 @@ def _top(sample: list[tuple[int, list[str]]]) -> tuple[int, int, list[str] | Non
             return False
         numbered = list(filter(None, cells)) == list(map(str, range(sum(map(bool, cells)))))
         if numbered and width > 1 and cells is rows[0]:  # As pandas titles unnamed columns.
-            return width == 2 and not any("." in "".join(row) for row in table)
+            return width == 2 and all(cells) and not any("." in "".join(row) for row in table)
         # Titles may be numbers after a first word, as in "time,400,410", but only in the top row.
         topmost = cells is next((row for row in rows if len(row) == width and all(row[1:])), None)
-        return not (topmost and plain[0] and cells[0][:1].isalpha() and not _is_value(cells[0]))
+        is_word = cells[0][:1].isalpha() and not _is_value(cells[0].split()[-1])
+        return not (topmost and plain[0] and is_word)
 
     start = next((index for index, cells in enumerate(rows) if holds_readings(cells)), 0)
     while start and len(rows[start - 1]) == width and not _is_title(rows[start - 1], plain):
@@ -175,11 +176,13 @@ def _top(sample: list[tuple[int, list[str]]]) -> tuple[int, int, list[str] | Non
         return start, width, None
     # Of a heading, the titles and a row of units, the titles are the first of the fullest.
     titles = list(max(above, key=lambda cells: (len(cells) == width, sum(map(bool, cells)))))
+    if len(titles) == width and not any(titles[1:]) and any(any(cells[1:]) for cells in table):
+        return start, width, None  # A spreadsheet pads a heading to the width of its table.
     titles[0] = titles[0].lstrip("# ")
     if len(titles) > width:
         titles = titles[1:] if not titles[0] else titles[:-1]
-    elif len(titles) < width:  # R leaves its row names untitled, and some rows end in a separator.
-        titles = ["", *titles] if any(cells[-1] for cells in table) else [*titles, ""]
+    elif len(titles) < width:
+        titles = ["", *titles] if has_row_names(titles, table) else [*titles, ""]
     return start, width, titles
 
 
@@ -190,10 +193,10 @@ def _is_value(cell: str) -> bool:
 def _is_title(cells: list[str], plain: np.ndarray) -> bool:
     """Whether a row above the first numbers is more than a time step with its values missing."""
     chosen = list(itertools.compress(cells, plain))
-    return not all(is_missing(cell) or np.isfinite(_seconds(cell)) for cell in chosen)
+    return not all(is_missing(cell) or np.isfinite(iso_seconds(cell)) for cell in chosen)
 
 
-def _seconds(cell: str) -> float:
+def iso_seconds(cell: str) -> float:
     """An ISO date's time, or NaN. Dates in other forms are taken for text."""
     try:
         moment = datetime.datetime.fromisoformat(cell)

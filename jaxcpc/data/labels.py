@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcpc.data.source import Damaged, DataWarning, check_encoding, printable, read_lines
-from jaxcpc.data.tables import SEPARATORS, is_missing, split_cells
+from jaxcpc.data.tables import SEPARATORS, has_row_names, is_missing, split_cells
 
 MAX_BYTES = 200_000_000
 _LABEL_TITLES = ("label", "labels", "class", "category", "target", "group")
@@ -74,7 +74,9 @@ def read_labels(
     titles, start = _header(table[:first], column)
     # Files that were joined repeat their titles.
     table[first:] = [(n, row) for n, row in table[first:] if [*map(str.lower, row)] != titles]
-    if titles and name_column and _has_row_names(titles, table[first:]):
+    body = [row for _, row in table[first:]]
+    distinct = len({row[0] for row in body}) == len(body)
+    if titles[1:] and name_column and distinct and has_row_names(titles, body):
         titles = ["", *titles]
     label_column = _label_column(where, table[first:], titles, name_column, column)
     split_column = titles.index("split") if "split" in titles else None
@@ -137,14 +139,15 @@ def _parse(where: str, lines: list[str], names: _Names) -> tuple[_Table, int]:
             table = [(line, _Row(row)) for line, row in split_cells(lines, separator)]
         except Damaged:
             continue
-        columns = defaultdict[int, set[str]](set)
-        for row in (row for _, row in table if sum(map(bool, row)) > 1):
+        rows, columns = [row for _, row in table], defaultdict[int, set[str]](set)
+        for row in (row for row in rows if sum(map(bool, row)) > 1):
             for column, cell in enumerate(row):
                 columns[column].add(cell)
+        untitled = rows and (not rows[0][0] or (rows[0][1:] and has_row_names(rows[0], rows[1:])))
         for column, cells in columns.items() if len(columns) <= 1000 else ():
             # Row numbers and classes can pass for the stems of files such as 7.wav.
             score: float = sum(1 + (not x.isdecimal()) + ("." in x) for x in cells if names.find(x))
-            if column == 0 and (not table[0][1][0] or _has_row_names(table[0][1], table[1:])):
+            if column == 0 and untitled:
                 score /= 2
             if score > best[0]:
                 best = score, table, column
@@ -154,12 +157,6 @@ def _parse(where: str, lines: list[str], names: _Names) -> tuple[_Table, int]:
             f"Write rows such as: {printable(next(iter(names.exact)))},my label"
         )
     return best[1:]
-
-
-def _has_row_names(titles: list[str], rows: _Table) -> bool:
-    """R starts each row with a name of its own, and gives that column no title."""
-    widths, firsts = {len(row) for _, row in rows}, {row[0] for _, row in rows}
-    return len(titles) > 1 and widths == {len(titles) + 1} and len(firsts) == len(rows)
 
 
 def _header(above: _Table, column: str | None) -> tuple[list[str], int]:

@@ -19,7 +19,7 @@ def tone(rate, seconds=1.0):
     return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(KINDS), st.sampled_from([8000, 22_050, 48_000]), st.integers(1, 2))
 def test_any_format_rate_and_channel_count_reads_as_one_wave(
     tmp_path_factory, kind, rate, channels

@@ -22,7 +22,7 @@ def read(path, frame):
     return source.read(0, 0, 1).astype(float) * (1 if source.dtype == np.uint8 else 255)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(KINDS), st.integers(1, 3), st.sampled_from([1, 3]))
 def test_any_mode_and_size_reads_as_the_same_picture(tmp_path_factory, kind, scale, channels):
     (mode, ending), pixels = kind, RAMP.repeat(scale, 0).repeat(scale, 1)

@@ -105,10 +105,18 @@ def test_na_is_no_label_and_sodium_is_one(tmp_path):
         ",file,label\n0,1.wav,b\n1,0.wav,a\n",
         ",id,label\n0,1,b\n1,0,a\n",
         '"file" "label"\n"0" "1.wav" "b"\n"1" "0.wav" "a"\n',
+        "label,file\nb,1.wav,\na,0.wav,\n",
         "\ufefffile,label\n1.wav,b\n\ufefffile,label\n0.wav,a\n",
         "\ufeff1.wav,b\n\ufeff0.wav,a\n",
     ],
-    ids=["pandas", "pandas with stems", "R", "joined", "joined without titles"],
+    ids=[
+        "pandas",
+        "pandas with stems",
+        "R",
+        "trailing separators",
+        "joined",
+        "joined without titles",
+    ],
 )
 def test_row_names_and_repeated_titles_are_not_data(tmp_path, text):
     assert read(tmp_path, text) == ([0, 1], ["a", "b"], None)

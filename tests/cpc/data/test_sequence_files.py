@@ -47,9 +47,14 @@ def read(folder, text, reading=None, **options):
         "sep=,\nBench,\n" + CLEAN + ",\n,\n",
         "# " + CLEAN + "# end\n",
         CLEAN.replace("\n", ",\n"),
+        FRAME.assign(date=[*range(20231226, 20231232), *range(20240101, 20240107)]).to_csv(
+            index=False
+        ),
+        FRAME.set_axis(np.arange(12) // 2).to_csv(index_label=False),
+        FRAME.assign(is_anomaly=np.arange(12) % 2).to_csv(index=False),
         FRAME.set_axis(["#ff00aa"] * 12).to_csv(index_label="colour"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_table_as_people_save_it_gives_its_signals(tmp_path, text):
     columns, values = read(tmp_path, text)
@@ -57,10 +62,20 @@ def test_a_table_as_people_save_it_gives_its_signals(tmp_path, text):
     np.testing.assert_array_equal(values, VALUES)
 
 
-@pytest.mark.parametrize("header", [False, ["0", "1"]])
-def test_a_table_without_names_loses_and_gains_no_row(tmp_path, header):
-    _, values = read(tmp_path, FRAME.to_csv(index=False, header=header))
+@pytest.mark.parametrize("top", ["", "0,1\n", "Bench test,\n,\n"])
+def test_a_table_without_names_loses_and_gains_no_row(tmp_path, top):
+    columns, values = read(tmp_path, top + FRAME.to_csv(index=False, header=False))
+    assert columns == (("0", "1") if top == "0,1\n" else ("1", "2"))
     np.testing.assert_array_equal(values, VALUES)
+
+
+@pytest.mark.parametrize("dtype", [">f8", "<f2", ">i2", "u1"])
+@pytest.mark.parametrize("order", "CF")
+def test_an_array_of_any_type_and_order_gives_its_values(tmp_path, dtype, order):
+    counts = np.random.default_rng(0).integers(200, size=(12, 3))
+    np.save(tmp_path / "a.npy", counts.astype(dtype, order))
+    _, source = model_for_files("sequence", tmp_path, None, 0)
+    np.testing.assert_array_equal(source.read(0, 0, 99), counts)
 
 
 def test_a_row_without_values_keeps_its_place_in_time(tmp_path):
@@ -80,6 +95,7 @@ def test_columns_can_be_named_or_ignored_and_an_encoding_given(tmp_path):
     [
         ("x,y\n1,2\n3,oops\n5,6\n7,8\n", {}, "'oops' in line 3, column 'y'"),
         ("x,y\nabout 1,2\n3,4\n5,6\n7,8\n", {}, "'about 1' in line 2"),
+        ("about 1,2\n3,4\n5,6\n7,8\n", {}, "'about 1' in line 1"),
         ("inf,2\n3,4\n5,6\n", {}, "'1' holds infinity"),
         ("x,y\n1,2\n3,4,5\n5,6\n", {}, "line 3 has 3 cells"),
         ("x;y\n1,200;2\n950;4\n", {}, "'1,200' in line 2.*thousands"),
@@ -106,6 +122,11 @@ def test_broken_time_is_reported(tmp_path, last, message):
 def test_a_row_of_totals_is_reported(tmp_path):
     with pytest.warns(jaxcpc.DataWarning, match="'Total' in line 14"):
         read(tmp_path, FULL.to_csv(index=False) + "Total,1,,2,\n")
+
+
+def test_the_title_that_pandas_gives_a_series_is_no_reading(tmp_path):
+    counts = [269, 321, 585, 871, 475, 21, 928, 43, 950]
+    assert read(tmp_path, pd.Series(counts).to_csv())[1].ravel().tolist() == counts
 
 
 def test_titles_may_be_numbers(tmp_path):
