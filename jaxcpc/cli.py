@@ -80,6 +80,7 @@ def train(
         if distributed:
             jax.distributed.initialize()
         from jaxcpc.models.objective import check_negatives
+        from jaxcpc.training.checkpoints import saved_steps
         from jaxcpc.training.folder import RunFolder
         from jaxcpc.training.inputs import model_for_files
 
@@ -97,7 +98,7 @@ def train(
         _say(f"Training {title} on {len(source.names)} file(s).")
         if "columns" in arguments:
             _say(f"Signals: {', '.join(arguments['columns'])}. Use --columns to choose others.")
-        finished = folder.is_finished(steps or model.recipe().steps)
+        saved_before = saved_steps(folder.checkpoints)
         run = jaxcpc.train(
             jax.random.key(seed), model, source, steps=steps, batch_size=batch_size, window=window,
             negatives=rule, validation=_share_or_path(validation), learning_rate=learning_rate,
@@ -107,7 +108,8 @@ def train(
             chunk_size=chunk_size, keep_best=keep_best, tensorboard=tensorboard,
         )  # fmt: skip
         if jax.process_index() == 0:
-            if not finished:  # A finished run is only read, so its folder may be read-only.
+            # A finished run is only read, so its folder may be read-only.
+            if saved_steps(folder.checkpoints) != saved_before:
                 with contextlib.suppress(ImportError):
                     _save_plot(run.plot(), folder.path / "curves.png")
             _say(*repr(run).splitlines(), f"Saved in {out}.{_count_damaged(run.damaged)}")
@@ -121,23 +123,34 @@ def embed(
     plot: Plot = None,
     encoding: Encoding = None,
     best: Best = False,
+    frames: Annotated[bool, Option(help="Write a vector for each frame of each file.")] = False,
 ) -> None:
-    """Write one row of features for each file, in sorted order."""
+    """Write one row of features for each file, in sorted order.
+
+    With --frames, the file holds `frames` and `starts` in place of `features`, and the vectors of
+    names[i] are frames[starts[i]:starts[i + 1]].
+    """
     with _plain_messages():
         import numpy as np
 
         from jaxcpc.training.folder import atomic
 
+        if frames and plot:
+            raise ValueError("--plot draws one vector for each file. Leave out --frames or --plot.")
         _check_output(out, (".npz",))
         _check_output(plot, _PICTURES)
-        result = jaxcpc.embed(jaxcpc.load(run, best=best), data, encoding=encoding)
+        result = jaxcpc.embed(jaxcpc.load(run, best=best), data, encoding=encoding, frames=frames)
+        table = np.concatenate(result.features) if frames else result.features
+        arrays: dict[str, Any] = {"features": table}
+        if frames:
+            arrays = {"frames": table, "starts": np.cumsum([0, *map(len, result.features)])}
         with atomic(out) as file:
             names, damaged = np.array(result.names), np.array(sorted(result.damaged), str)
-            np.savez(file, names=names, features=result.features, damaged=damaged, version=1)
+            np.savez(file, names=names, **arrays, damaged=damaged, version=1)
         if plot:
             folders = [name.partition("/")[0] if "/" in name else "." for name in result.names]
             _save_plot(result.plot(folders if len(set(folders)) > 1 else None), plot)
-        rows, width = result.features.shape
+        rows, width = table.shape
         _say(f"Wrote {rows} rows of {width} features to {out}.{_count_damaged(result.damaged)}")
 
 

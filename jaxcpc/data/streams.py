@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcpc.data.batches import Batch, empty_batch, fill, prefetch
+from jaxcpc.data.batches import Batch, empty_batch, fill
 from jaxcpc.data.source import Source
 
 HEAD_EXAMPLES, HEAD_BYTES = 128, 2**26
@@ -26,7 +26,17 @@ def is_on_demand(data: Any) -> bool:
 
 
 def has_index(data: Any) -> bool:
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    """PyTorch's `IterableDataset` inherits an index that only raises, and may state a length."""
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        return False
+    return "IterableDataset" not in (base.__name__ for base in type(data).__mro__)
+
+
+def open_on_demand(data: Any, opener: Opener, axes: int | None) -> "OnDemand":
+    """A data set whose items have more than an example's `axes` is an iterable of batches."""
+    if has_index(data) and not (axes and len(data) and getattr(_inputs(data[0]), "ndim", 0) > axes):
+        return Lazy(data, opener)
+    return Stream(data, opener)
 
 
 class OnDemand(Source):
@@ -68,7 +78,13 @@ class Lazy(OnDemand):
         if count >= 2**31:
             raise ValueError(f"The data set has {count} examples. Leave out its repeat().")
         places = np.random.default_rng(0).choice(count, min(count, HEAD_EXAMPLES), replace=False)
-        super().__init__(map(self._example, places), opener)
+        try:
+            super().__init__(map(self._example, places), opener)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Each item of this data set is taken for one example. If its items are "
+                "batches, pass an iterator over them."
+            ) from error
         self.sizes = np.full(count, np.quantile(self.head.sizes, 0.7, method="higher"))
         self.owners, self.names = np.arange(count), [str(index) for index in range(count)]
 
@@ -91,7 +107,7 @@ class Stream(OnDemand):
     """An iterable of batches. Unless it is an iterator, it starts again when it ends."""
 
     def __init__(self, data: Iterable, opener: Opener) -> None:
-        self._data, self._rest = data, map(_examples, data)
+        self._data, self._rest = data, _batches(data)
         self._first: list[list] = []
 
         def remembered() -> Iterator[Any]:
@@ -113,7 +129,7 @@ class Stream(OnDemand):
     def batches(self, *, repeat: bool) -> Iterator[list]:
         yield from filter(None, itertools.chain(self._first, self._rest))
         while repeat and not isinstance(self._data, Iterator):
-            again = filter(None, map(_examples, self._data))
+            again = filter(None, _batches(self._data))
             if (first := next(again, None)) is None:
                 return
             yield from itertools.chain([first], again)
@@ -126,29 +142,31 @@ class StreamBatches:
         self.source, self.seed, self.size, self.window = source, seed, size, window
 
     def run(self, steps: range, rows: range, *, replay: bool) -> Generator[Batch, None, None]:
-        """These rows for each step. With `replay`, the batches of earlier steps are passed over."""
+        """These rows for each step. With `replay`, the batches of earlier steps are passed over.
+
+        They are read in the caller's thread, since workers that a loader forks from a pool's
+        thread fail as they exit. The loop still reads each batch during the step before it.
+        """
         pieces = (
             (number, batch[first : first + self.size])
             for number, batch in enumerate(self.source.batches(repeat=True))
             for first in range(0, len(batch), self.size)
         )
-        pieces_left = itertools.islice(pieces, steps.start if replay and steps else 0, None)
-
-        def read(step: int) -> Batch | None:
-            number, examples = next(pieces_left, (0, []))
-            if not examples:
-                return None
+        left = itertools.islice(pieces, steps.start if replay and steps else 0, None)
+        for step, (number, examples) in zip(steps, left, strict=False):
             part = self.source.open(examples, f"batch {number}")
             batch = empty_batch(part, len(rows), self.window)
             for local, row in enumerate(range(rows.start, min(rows.stop, len(examples)))):
                 generator = np.random.default_rng([self.seed, 1, step, row])
                 fill(batch, local, part.sample(generator, row, self.window), part.timed)
-            return batch
-
-        for batch in prefetch(read, steps, threads=1):
-            if batch is None:
-                return
             yield batch
+
+
+def _batches(data: Any) -> Iterator[list]:
+    """One pass. By default a `DataLoader` gives a list of a batch's fields, even if it has one."""
+    collated = getattr(getattr(data, "collate_fn", None), "__name__", "") == "default_collate"
+    for item in (data[index] for index in range(len(data))) if has_index(data) else data:
+        yield _examples(item[0] if collated and isinstance(item, list) else item)
 
 
 def _examples(item: Any) -> list:

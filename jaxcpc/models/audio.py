@@ -10,13 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcpc.models.convolution import as_product, dense
-from jaxcpc.models.cpc import CPC, Pairs, Recipe, choose_preset, masked_moments, overlap
+from jaxcpc.models.cpc import CPC, Pairs, Recipe, choose_preset, masked_mean, overlap
 from jaxcpc.models.layers import GRU, Predictor
 from jaxcpc.models.sequence import CausalEncoder
 
 BANDS = 40
 TEMPO = 0.2
 """In training, `base` multiplies an example's tempo by up to exp(±TEMPO)."""
+LOUDNESS = 0.25
+"""Loudness grows with about this power of a sound's intensity."""
 
 
 class FilterbankEncoder(nnx.Module):
@@ -76,7 +78,7 @@ class AudioCPC(CPC):
 
     Args:
         preset: "base" and "small" put mel filters before layers of width 64 and a 128-wide GRU,
-            and learn on a CPU in a minute or two. "base" learns what is said, and "small" also
+            and learn on a CPU in a few minutes. "base" learns what is said, and "small" also
             who says it. "v1" is the paper's network on raw samples.
         sample_rate: Of the waveforms, in hertz. Files are resampled to it.
 
@@ -94,13 +96,27 @@ class AudioCPC(CPC):
         super().__init__(*build(self.sample_rate, rngs))
 
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """The contexts' mean and standard deviation, and for "base" their maximum."""
+        """The contexts' mean and standard deviation, and for "base" their maximum.
+
+        "base" weights each frame by its loudness, so that pauses hardly count.
+        """
         if self.preset != "base":
             return super().features(batch, lengths)
         _, contexts = self.encode(batch)
         mask = self._latent_mask(batch, contexts.shape[1], lengths)
+        loudness = self._loudness(jnp.asarray(batch), contexts.shape[1])
+        weights = loudness / jnp.maximum(masked_mean(loudness, mask), 1e-6)[:, None]
+        mean = masked_mean(weights * contexts, mask)
+        variance = masked_mean(weights * (contexts - mean[:, None]) ** 2, mask)
         highest = jnp.where(mask[..., None], contexts, contexts[:, :1]).max(1)
-        return jnp.concatenate([*masked_moments(contexts, mask), highest], axis=-1)
+        return jnp.concatenate([mean, jnp.sqrt(variance + 1e-12), highest], axis=-1)
+
+    def _loudness(self, waves: Array, time: int) -> Array:
+        """That of each latent's own samples, as (batch, time, 1). Even silence has a little."""
+        if not self._has_own(FilterbankEncoder):
+            return jnp.ones((1, 1, 1), jnp.float32)
+        frames = waves[:, : time * self.encoder.stride].reshape(-1, time, self.encoder.stride)
+        return ((frames.astype(jnp.float32) ** 2).mean(-1, keepdims=True) + 1e-12) ** LOUDNESS
 
     def pairs(self, batch: ArrayLike, lengths: ArrayLike | None, keys: Array | None) -> Pairs:
         if self.preset != "base" or keys is None or not self._has_own(FilterbankEncoder):
@@ -135,12 +151,13 @@ class AudioCPC(CPC):
             return Recipe(steps=300_000, batch_size=8, learning_rate=2e-4, window=20_480)
         if self.preset == "base":
             return Recipe(
-                steps=3_000,
+                steps=6_000,
                 batch_size=12,
                 learning_rate=6e-3,
                 window=40 * (self.sample_rate // 100),
                 negatives="same_example",
                 weight_decay=0.3,
+                epochs=30,
             )
         return Recipe(steps=4_000, batch_size=8, learning_rate=3e-3)
 

@@ -35,6 +35,8 @@ class Recipe(NamedTuple):
     """The most time steps of an example in a batch. Default: those of 64 latents."""
     negatives: str = "batch"
     weight_decay: float = 0.0
+    epochs: int | None = None
+    """If set, few data get fewer `steps`: those of this many epochs, rounded up to thousands."""
 
 
 class CPC(nnx.Module):

@@ -18,6 +18,8 @@ from jaxcpc.models.signals import MultiscaleEncoder, TargetEncoder, view
 
 STRIDES = 1, 2, 4, 8, 16
 """Those that `base` chooses from."""
+QUIET = 0.01
+"""The deviation of a filter below which `features` hardly tells it from a silent one."""
 
 
 class CausalEncoder(nnx.Module):
@@ -119,17 +121,24 @@ class SequenceCPC(CPC):
             self.targets = TargetEncoder(features, stride, width, rngs=rngs)
 
     def features(self, batch: ArrayLike, lengths: ArrayLike | None = None) -> Array:
-        """The contexts' mean and deviation; for "base", the wide layer's deviation too."""
+        """The contexts' mean and deviation; for "base", the wide layer's log deviation too."""
         pooled = super().features(batch, lengths)
         if not self._is_multiscale():
             return pooled
         filters = self.encoder.filters(self._standardised(batch))
         _, deviation = masked_moments(filters, self._latent_mask(batch, filters.shape[1], lengths))
-        return jnp.concatenate([pooled, deviation], axis=-1)
+        return jnp.concatenate([pooled, jnp.log(deviation + QUIET)], axis=-1)
 
     def recipe(self) -> Recipe:
         if self.preset == "base":
-            return Recipe(steps=1_000, batch_size=8, learning_rate=3e-3, negatives="same_example")
+            return Recipe(
+                steps=3_000,
+                batch_size=8,
+                learning_rate=5e-3,
+                negatives="same_example",
+                weight_decay=0.2,
+                epochs=30,
+            )
         return Recipe()
 
     def arguments(self) -> dict[str, Any]:

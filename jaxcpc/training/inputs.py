@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxcpc.data.checks import check_signal
 from jaxcpc.data.source import DEFAULT_READING, Reading, Source
-from jaxcpc.data.streams import Lazy, OnDemand, Stream, has_index, is_on_demand
+from jaxcpc.data.streams import OnDemand, is_on_demand, open_on_demand
 from jaxcpc.models.cpc import CPC, choose_preset
 from jaxcpc.training.kind import kind_named, kind_of
 
@@ -23,7 +23,7 @@ def open_data(
 
     data = kind.gather(data) if is_on_demand(data) else data
     if is_on_demand(data):
-        data = (Lazy if has_index(data) else Stream)(data, opener)
+        data = open_on_demand(data, opener, kind.axes(model))
     source = data if isinstance(data, OnDemand) else kind.open(model, data, reading, adapt=adapt)
     held = source.head if isinstance(source, OnDemand) else source
     check_signal(held)

@@ -39,6 +39,10 @@ class Kind:
         """An exported program's input: a symbolic shape, a type, and bounds on the sizes."""
         raise NotImplementedError
 
+    def axes(self, model: Any) -> int | None:
+        """The most axes of one example, if that tells it from a batch."""
+        return None
+
     def gather(self, data: Any) -> Any:
         """Data that are made on demand, read whole if this kind cannot take them piecemeal."""
         return data

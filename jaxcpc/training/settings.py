@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxcpc.data.batches import empty_batch
 from jaxcpc.data.source import Source
-from jaxcpc.models.cpc import CPC, latent_stride
+from jaxcpc.data.streams import Stream
+from jaxcpc.models.cpc import CPC, Recipe, latent_stride
 from jaxcpc.models.objective import check_negatives
 from jaxcpc.training.step import check_dtype
 
@@ -69,6 +70,14 @@ def default_window(model: CPC, source: Source) -> int:
     # A few long examples among many short ones still deserve room to predict in.
     typical = max(typical, min(int(source.sizes.max()), 8 * stride))
     return min(typical, model.recipe().window or 64 * stride)
+
+
+def default_steps(recipe: Recipe, source: Source, settings: Settings) -> int:
+    """The recipe's steps, or fewer where the model would only memorise a small data set."""
+    if recipe.epochs is None or isinstance(source, Stream):
+        return recipe.steps
+    steps = recipe.epochs * int(source.sizes.sum()) / (settings.batch_size * settings.window)
+    return min(recipe.steps, 1000 * math.ceil(steps / 1000))
 
 
 def count(name: str, value: Any) -> int:

@@ -27,7 +27,7 @@ from jaxcpc.training.kind import is_path, kind_of
 from jaxcpc.training.leaks import find_leaks
 from jaxcpc.training.loop import Loop
 from jaxcpc.training.run import Run, TrainingWarning, find_problems
-from jaxcpc.training.settings import Settings, count, default_window
+from jaxcpc.training.settings import Settings, count, default_steps, default_window
 from jaxcpc.training.step import TrainState, as_key, cast, key_data, make_step
 from jaxcpc.training.tensorboard import summary_writer, tensorboard_log
 
@@ -121,6 +121,8 @@ def train(
         weight_decay=recipe.weight_decay if weight_decay is None else weight_decay,
         dtype=dtype,
     ).checked()
+    if steps is None:
+        settings = settings._replace(steps=default_steps(recipe, source, settings))
     _check_options(checkpoint_every, chunk_size, tensorboard, augment=augment, callback=callback)
     ids = group_ids(source, groups, settings.negatives)
     if validation is None or isinstance(validation, numbers.Real):

@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 import jaxcpc
 from jaxcpc.cli import app
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(autouse=True)
 def one_device(monkeypatch):
@@ -51,9 +53,9 @@ def write_sequence(path, kind, generator):
 @pytest.mark.parametrize(
     ("kind", "write", "ending"),
     [
-        ("audio", write_audio, "wav"),
+        pytest.param("audio", write_audio, "wav", marks=pytest.mark.slow),
         pytest.param("image", write_image, "jpg", marks=pytest.mark.slow),
-        ("text", write_text, "txt"),
+        pytest.param("text", write_text, "txt", marks=pytest.mark.slow),
         ("sequence", write_sequence, "npy"),
     ],
 )
@@ -64,7 +66,7 @@ def test_train_embed_and_probe(tmp_path, kind, write, ending):
         write(group / f"file {index}", index % 2, generator)
     names = sorted(path.relative_to(data).as_posix() for path in data.glob("*/*"))
     (data / f"[bold]bad.{ending}").write_bytes(b"\0" * 99)
-    negatives = "same-group" if kind == "text" else "batch"
+    negatives = "same-group" if kind in ("text", "sequence") else "batch"
 
     output = run("train", kind, data, "--out", folder, "--steps", 3, "--negatives", negatives)
     assert f"[bold]bad.{ending}: " in output
@@ -77,6 +79,15 @@ def test_train_embed_and_probe(tmp_path, kind, write, ending):
     assert stored["damaged"].tolist() == [f"[bold]bad.{ending}"]
     alone = jaxcpc.embed(jaxcpc.load(folder), data / names[3]).features
     np.testing.assert_allclose(alone[0], stored["features"][3], atol=1e-6)
+
+    if kind == "sequence":
+        run("embed", folder, data, "--out", tmp_path / "frames.npz", "--frames")
+        stored = dict(np.load(tmp_path / "frames.npz"))
+        rows = [len((data / name).read_text().splitlines()) - 1 for name in names]
+        assert np.diff(stored["starts"]).tolist() == rows
+        frames = np.split(stored["frames"], stored["starts"][1:-1])[3]
+        present = np.delete(frames, 7, axis=0)  # The pooled features leave out a missing row.
+        np.testing.assert_allclose(present.mean(0), alone[0, :128], atol=1e-5)
 
     table = tmp_path / "labels.csv"
     rows = (f"{name};{name[0]};{'test' if n % 3 else 'train'}" for n, name in enumerate(names))
@@ -117,6 +128,7 @@ def test_every_command_takes_an_encoding(tmp_path):
         ("export {0} --out {0}/model", "is not a jaxcpc run"),
         ("embed {0} {0} --out {0}/a.npz", "is not a jaxcpc run"),
         ("embed {0} {0} --out {0}/labels.csv", "ending in .npz"),
+        ("embed {0} {0} --out {0}/a/a.npz --frames --plot {0}/a.png", "Leave out --frames"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing_behind(tmp_path, command, message):

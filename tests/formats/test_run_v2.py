@@ -19,6 +19,7 @@ FRAME = pd.DataFrame({"time": TIME, "saw": TIME % 12, "step": TIME // 6 % 2})
 def train(folder, steps, seed=0):
     model = jaxcpc.SequenceCPC(2, "base", width=2, steps=2, rngs=nnx.Rngs(seed))
     options = {"steps": steps, "window": 32, "devices": jax.devices()[:1]}
+    options |= {"learning_rate": 3e-3, "weight_decay": 0.0}
     return jaxcpc.train(jax.random.key(0), model, FRAME, checkpoint=folder, **options)
 
 

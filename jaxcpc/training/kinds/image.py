@@ -37,6 +37,9 @@ class Images(Kind):
         preset = preset or ("tiny" if max(images.frame[:2]) <= 16 else "small")
         return ImageCPC(preset, image_shape=images.frame, rngs=rngs), images
 
+    def axes(self, model: ImageCPC) -> int:
+        return 3
+
     def batch_type(self, model: ImageCPC) -> tuple[str, type, list[str]]:
         return "batch, {}, {}, {}".format(*model.image_shape), np.float32, []
 

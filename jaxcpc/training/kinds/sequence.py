@@ -66,6 +66,9 @@ class Sequences(Kind):
         files.select(columns, missing=preset != "small")
         return SequenceCPC(len(columns), preset, stride=stride, columns=columns, rngs=rngs), files
 
+    def axes(self, model: CPC) -> int | None:
+        return 2 if isinstance(model, SequenceCPC) else None
+
     def batch_type(self, model: SequenceCPC) -> tuple[str, type, list[str]]:
         return f"batch, time, {model.sizes[0]}", np.float32, [f"time >= {model.encoder.stride}"]
 

@@ -23,6 +23,19 @@ def test_a_padded_embedding_equals_the_example_alone(monkeypatch):
     np.testing.assert_allclose(together[[0, 2]], [halves[0], halves.mean(0)], atol=1e-5)
 
 
+def test_audio_is_pooled_by_loudness_and_without_its_padding():
+    model = jaxcpc.AudioCPC("base", sample_rate=4000, rngs=nnx.Rngs(0))
+    gains = np.repeat([[1, 1 / 16, 1, 99], [0, 0, 0, 0]], 40, axis=1)
+    waves = np.float32(gains * (-1) ** np.arange(160))
+    both = nnx.jit(lambda model: (model.features(waves, [120, 120]), model.encode(waves)[1]))
+    features, contexts = jax.device_get(both(model))
+    for row, weights in enumerate([[1, 1 / 4, 1], [1, 1, 1]]):
+        real = contexts[row, :3]
+        mean = np.average(real, 0, weights)
+        deviation = np.average((real - mean) ** 2, 0, weights) ** 0.5
+        np.testing.assert_allclose(features[row], np.r_[mean, deviation, real.max(0)], atol=1e-5)
+
+
 @pytest.mark.parametrize("part", ["module", "function"])
 def test_embedding_follows_a_value_that_the_users_own_part_reads(part):
     def context(latents):

@@ -20,7 +20,7 @@ def cases(draw):
     return (draw(st.integers(0, 999)), *shape, negatives), left_out, draw(st.integers(1, 48))
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.slow)])
 def test_matches_the_dense_loss_over_random_shapes_and_masks(
     examples, problem, fused, dense, agree
 ):
@@ -132,7 +132,8 @@ def test_vmap_gives_each_problem_its_own_loss(problem, fused, dense, agree):
 
 
 @pytest.mark.parametrize(
-    ("rows", "size", "block_size"), [(6, 1, 4), (6, 1e-9, None), (300, 1, 100)]
+    ("rows", "size", "block_size"),
+    [(6, 1, 4), (6, 1e-9, None), pytest.param(300, 1, 100, marks=pytest.mark.slow)],
 )
 def test_second_derivatives_and_those_in_the_weights_are_right(rows, size, block_size, problem):
     arguments = problem(0, rows, rows, 3)

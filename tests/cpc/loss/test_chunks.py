@@ -8,6 +8,8 @@ from jax.sharding import AxisType
 from jaxcpc.loss import encode_in_chunks, info_nce
 from jaxcpc.loss.chunks import scan_chunks
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def network(matrices, examples):
     for matrix in matrices:
@@ -31,7 +33,9 @@ MATRICES = list(GENERATOR.normal(size=(2, 4, 4)).astype(np.float32))
 VIEWS = list(GENERATOR.normal(size=(2, 28, 3, 4)).astype(np.float32))
 
 
-@pytest.mark.parametrize("chunk_size", [1, 6, 100])
+@pytest.mark.parametrize(
+    "chunk_size", [6, *(pytest.param(size, marks=pytest.mark.slow) for size in (1, 100))]
+)
 def test_the_gradient_is_that_of_the_whole_batch(chunk_size):
     chunked, whole = (gradients(MATRICES, VIEWS, size) for size in (chunk_size, None))
     chex.assert_trees_all_close(chunked, whole, rtol=1e-4, atol=1e-6)

@@ -6,7 +6,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 from jaxcpc.loss import info_nce, info_nce_with_metrics
 
-pytestmark = pytest.mark.usefixtures("four_devices")
+pytestmark = pytest.mark.usefixtures("four_devices", "quick_compiles")
 
 
 def spread(step, mode, devices):

@@ -103,13 +103,11 @@ def on_devices(kind, devices=4):
     return jax.NamedSharding(jax.make_mesh((devices,), ("devices",), (kind,)), jax.P("devices"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("four_devices")
-@pytest.mark.parametrize(
-    ("devices", "examples"),
-    [(1, 3), *(pytest.param(devices, 15, marks=pytest.mark.slow) for devices in (1, 2, 4))],
-)
-def test_every_combination_matches_the_dense_formula(devices, examples, fused, dense, agree):
-    @settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+@pytest.mark.parametrize("devices", [1, 2, 4])
+def test_every_combination_matches_the_dense_formula(devices, fused, dense, agree):
+    @settings(max_examples=15, deadline=None, derandomize=True, database=None)
     @given(cases(devices))
     def check(case):
         arguments, block_size = case
@@ -131,7 +129,9 @@ def test_all_forms_together_on_four_devices(dense, agree):
     "forms",
     [
         ("symmetric", "key_mask", "shared_keys"),
-        ("same_group", "exclude_self", "shared_keys", "hard_negatives"),
+        pytest.param(
+            ("same_group", "exclude_self", "shared_keys", "hard_negatives"), marks=pytest.mark.slow
+        ),
         pytest.param(EVERYTHING, marks=pytest.mark.slow),
     ],
 )
@@ -264,7 +264,7 @@ def test_the_symmetric_loss_takes_four_products_and_a_fixed_queue_two_more():
 
 @pytest.mark.parametrize(
     ("forms", "order"),
-    [((), 2), (EVERYTHING, 1), pytest.param(EVERYTHING, 2, marks=pytest.mark.slow)],
+    [((), 2), *(pytest.param(EVERYTHING, order, marks=pytest.mark.slow) for order in (1, 2))],
 )
 def test_no_form_and_no_second_derivative_holds_all_scores(forms, order):
     arguments = example(forms, 32768, 32768, 8)

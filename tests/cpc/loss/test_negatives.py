@@ -5,6 +5,8 @@ from scipy.special import logsumexp
 
 from jaxcpc.loss.negatives import Rows, Rule, sample_negatives
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def sampler(arguments, size):
     def sample(key, arrays):
@@ -44,6 +46,7 @@ def test_the_sampled_loss_is_the_softmax_over_the_sample(problem, fused):
     assert (result["candidates"] == 6 * counted).all()
 
 
+@pytest.mark.slow
 def test_asking_for_more_negatives_than_a_group_has_takes_them_all(problem, fused, dense, agree):
     arguments = problem(2, 25, 30, 3, "same_group")
     result = fused(**arguments, num_negatives=20, key=jax.random.key(0), block_size=8)

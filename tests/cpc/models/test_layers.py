@@ -10,6 +10,8 @@ from jaxcpc.models.convolution import as_product, native
 from jaxcpc.models.layers import GRU
 from jaxcpc.models.patches import Augmentation, augment, cut
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)

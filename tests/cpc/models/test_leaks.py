@@ -9,6 +9,8 @@ from flax import nnx
 import jaxcpc
 from jaxcpc.models.convolution import Conv
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)

@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 import jaxcpc
 
 LENGTHS, GROUPS = np.array([20, 13, 0, 17]), np.array([5, 7, 5, 5])
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ import jaxcpc
 from jaxcpc.evaluation import embedding
 from jaxcpc.models import mingru, signals
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)

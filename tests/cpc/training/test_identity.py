@@ -14,7 +14,10 @@ import jaxcpc
 from jaxcpc.training import identity, programs
 
 WALKS = np.random.default_rng(0).normal(size=(12, 10, 2)).cumsum(1)
-pytestmark = pytest.mark.filterwarnings("ignore:The loss is stuck")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The loss is stuck"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
 
 def build(seed=0, activation=jnp.tanh, skip=0, rate=0.1):

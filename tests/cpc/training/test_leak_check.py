@@ -7,10 +7,13 @@ import pytest
 from flax import nnx
 
 import jaxcpc
+from jaxcpc.models import image
+from jaxcpc.models.resnet import Stack
 from jaxcpc.training.kind import kind_of
 from jaxcpc.training.leaks import find_leaks
 
 NOISE = np.random.default_rng(0).standard_normal((8, 32, 2), np.float32)
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def own(skip=0, kernel=5, context=jnp.tanh, **options):
@@ -67,6 +70,16 @@ def test_audio_presets_may_overlap_but_not_look_ahead(preset):
         lambda z: jnp.pad(jnp.tile(z, (1, 1, 4))[:, 2:, :width], ((0, 0), (0, 2), (0, 0)))
     )
     assert "skip=" in leaks(model, waves)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["v1", "v2"])
+def test_the_papers_image_presets_do_not_leak(preset, monkeypatch):
+    """With their own patches and contexts, but one block in each stack, to save minutes."""
+    design = getattr(image, preset.upper())
+    stacks = tuple(Stack(1, 8, 32, stack[3]) for stack in design.stacks)
+    monkeypatch.setattr(image, preset.upper(), design._replace(stacks=stacks))
+    assert not leaks(jaxcpc.ImageCPC(preset, rngs=nnx.Rngs(0)), timed=False)
 
 
 @pytest.mark.slow

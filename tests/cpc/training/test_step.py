@@ -13,6 +13,7 @@ import jaxcpc
 KEY = jax.random.key(0)
 WAVES = np.random.default_rng(0).standard_normal((4, 480), np.float32)
 LENGTHS = np.array([480, 300, 0, 410])
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def small_audio():
@@ -43,7 +44,9 @@ def reference():
     return on_one_device(small_audio(), WAVES, LENGTHS)
 
 
-@pytest.mark.parametrize(("count", "how"), [(2, "pmap"), (4, "shard_map")])
+@pytest.mark.parametrize(
+    ("count", "how"), [pytest.param(2, "pmap", marks=pytest.mark.slow), (4, "shard_map")]
+)
 @pytest.mark.usefixtures("four_devices")
 def test_the_update_does_not_depend_on_the_devices(count, how):
     result = on_devices(count, how, small_audio(), WAVES, LENGTHS)

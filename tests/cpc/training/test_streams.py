@@ -1,6 +1,7 @@
 """Training on data made on demand, and the hooks of a real project."""
 
 import itertools
+import threading
 
 import chex
 import jax
@@ -18,7 +19,10 @@ from jaxcpc.training.inputs import open_data
 
 KEY = jax.random.key(0)
 WALKS = np.random.default_rng(0).standard_normal((24, 10, 2), np.float32).cumsum(1)
-pytestmark = pytest.mark.filterwarnings("ignore:The loss is stuck", "ignore:The model beats")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The loss is stuck", "ignore:The model beats"),
+    pytest.mark.usefixtures("quick_compiles"),
+]
 
 
 def fresh(*extra):
@@ -79,6 +83,42 @@ def test_a_loader_starts_again_and_its_batches_are_split_or_padded():
     assert [np.count_nonzero(batch.lengths) for batch in found] == [4, 4, 2, 4, 4]
     real = np.concatenate([batch.inputs[batch.lengths > 0] for batch in found])
     np.testing.assert_array_equal(real, np.concatenate([WALKS[:10], WALKS[:8]]))
+
+
+class Batched(Noisy):
+    """As a Grain `MapDataset` is after `batch`."""
+
+    def __getitem__(self, index):
+        return WALKS[4 * index : 4 * index + 4], np.zeros(4)
+
+
+class IterableDataset(Noisy):
+    """PyTorch's class of this name inherits an index, which it does not use."""
+
+    def __iter__(self):
+        assert threading.current_thread() is threading.main_thread()
+        return iter(np.split(WALKS, 6))
+
+
+class DataLoader:
+    """PyTorch's gives a list of fields, which may all have the same number of axes."""
+
+    def __init__(self, fields):
+        def default_collate(rows):
+            return [rows] * fields
+
+        self.collate_fn = default_collate
+
+    def __iter__(self):
+        return map(self.collate_fn, np.split(WALKS, 6))
+
+
+@pytest.mark.parametrize("data", [Batched(6), IterableDataset(), DataLoader(1), DataLoader(2)])
+def test_the_batches_of_other_libraries_are_taken_in_order_and_again(data):
+    source = open_data(jaxcpc.SequenceCPC(2, width=2, rngs=nnx.Rngs(0)), data)
+    feed = StreamBatches(source, seed=0, size=4, window=10).run(range(12), range(4), replay=True)
+    found = np.concatenate([batch.inputs for batch in feed])
+    np.testing.assert_array_equal(found, np.tile(WALKS, (2, 1, 1)))
 
 
 @pytest.mark.parametrize(

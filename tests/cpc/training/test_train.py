@@ -22,6 +22,7 @@ STORED = Path(__file__).parents[2] / "formats" / "cpc_run_v1"
 _generator = np.random.default_rng(0)
 _angles = np.arange(24) * _generator.uniform(0.1, 1, (60, 1)) + _generator.uniform(0, 7, (60, 1))
 CIRCLES = 100 + 30 * np.stack([np.sin(_angles), np.cos(_angles)], -1)
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def fresh(width=8):
@@ -139,7 +140,7 @@ def test_a_users_own_parts_train_save_and_load(tmp_path):
             nnx.Linear(2, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
         )
         predictor = jaxcpc.Predictor(8, 8, steps=1, rngs=rngs)
-        return jaxcpc.CPC(encoder, jaxcpc.GRU(8, 8, rngs=rngs), predictor)
+        return jaxcpc.CPC(encoder, nnx.Linear(8, 8, rngs=rngs), predictor)
 
     ragged = [circle[: 10 + n % 9] for n, circle in enumerate(CIRCLES)]
     model = build()
@@ -151,6 +152,27 @@ def test_a_users_own_parts_train_save_and_load(tmp_path):
         jaxcpc.load(tmp_path)
     features = [jaxcpc.embed(m, CIRCLES).features for m in (model, jaxcpc.load(tmp_path, build()))]
     np.testing.assert_array_equal(*features)
+
+
+@pytest.mark.parametrize(
+    ("preset", "data", "steps"),
+    [
+        ("base", np.ones((3, 64)), 1000),
+        ("base", np.ones((400, 64)), 2000),  # 30 epochs of 50 batches
+        ("base", np.ones((1, 99_999)), 3000),
+        ("base", iter([np.ones((3, 64))]), 3000),
+        ("small", np.ones((1, 99_999)), 1000),
+    ],
+)
+def test_a_small_data_set_gets_fewer_steps(preset, data, steps, monkeypatch):
+    def stop(*arguments):
+        raise InterruptedError(arguments[-1].steps)
+
+    monkeypatch.setattr("jaxcpc.training.train.split_batches", stop)
+    model = jaxcpc.SequenceCPC(1, preset, stride=1, width=2, rngs=nnx.Rngs(0))
+    monkeypatch.setattr(type(model), "_is_fresh", lambda _: False)
+    with pytest.raises(InterruptedError, match=f"^{steps}$"):
+        jaxcpc.train(jax.random.key(0), model, data)
 
 
 def test_a_loss_stuck_at_log_n_is_reported():
