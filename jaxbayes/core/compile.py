@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core import jaxprs
+from jaxbayes.core.backend import full_precision
 from jaxbayes.core.trees import Array, PyTree
 
 T = TypeVar("T")
@@ -76,10 +77,16 @@ class Traced:
         return jax.tree.unflatten(jax.tree.structure(self.results), leaves)
 
 
+def fresh_jaxpr(function: Callable[..., Any], *args: Any) -> tuple[Any, PyTree]:
+    """The closed jaxpr of `function`, with its products in full precision, and its results."""
+    with full_precision():
+        # The lambda keeps JAX from answering out of its own cache.
+        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+
+
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """What `function` computes now, for arguments like these."""
-    # The lambda keeps JAX from answering out of its own cache.
-    closed, results = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    closed, results = fresh_jaxpr(function, *args)
     jaxpr = closed.jaxpr
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=jaxprs.live_equations(jaxpr))

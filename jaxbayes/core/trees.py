@@ -31,12 +31,29 @@ def plain_path(path: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def printable(text: str) -> str:
+    """Text with a user's names in it, which cannot move a terminal's cursor."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class _Unprintable(str):
+    """A name with control characters. It stays the user's key, but an f-string escapes it."""
+
+    def __format__(self, spec: str) -> str:
+        return format(printable(self), spec)
+
+
+def as_name(text: str) -> str:
+    """A user's name for something, safe to put in a message."""
+    return text if text.isprintable() else _Unprintable(text)
+
+
 def path_name(path: Sequence[Any]) -> str:
     """`layer.weights` for `params["layer"]["weights"]`, and `params` for a bare array."""
     keys = plain_path(path)
     if not keys or not isinstance(keys[0], str):
         keys = ("params", *keys)
-    return ".".join(str(key) for key in keys)
+    return as_name(".".join(str(key) for key in keys))
 
 
 def named_leaves(tree: PyTree) -> dict[str, Any]:
@@ -45,14 +62,14 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     for path, leaf in jax.tree.flatten_with_path(tree)[0]:
         name = path_name(path)
         while name in named:  # {"a.b": ..., "a": {"b": ...}}
-            name += "'"
+            name = as_name(name + "'")
         named[name] = leaf
     return named
 
 
 def element_name(name: str, index: Sequence[int]) -> str:
     """`beta[0, 2]`, or the bare name for a scalar."""
-    return f"{name}[{', '.join(str(i) for i in index)}]" if len(index) else name
+    return as_name(name + f"[{', '.join(str(i) for i in index)}]" if len(index) else name)
 
 
 def element_names(name: str, shape: Sequence[int]) -> list[str]:
@@ -100,6 +117,14 @@ def take(items: PyTree, index: Any) -> PyTree:
 def stack(trees: Sequence[PyTree]) -> PyTree:
     """Trees of one structure as one tree of NumPy arrays, along a new leading axis."""
     return jax.tree.map(lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves]), *trees)
+
+
+def is_readable(array: Any) -> bool:
+    """Whether NumPy can have its values: it is not traced, a key, or partly on another host."""
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.extended)
+    return not is_key and getattr(array, "is_fully_addressable", True)
 
 
 def to_host(tree: PyTree) -> PyTree:

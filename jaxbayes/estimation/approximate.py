@@ -12,6 +12,7 @@ import numpy as np
 from jaxbayes.core import weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.estimation.elbo import negative_elbo, spread
 from jaxbayes.estimation.gaussian import Gaussian, approximate_fit, evaluator
@@ -69,6 +70,7 @@ def fit_at_mode(key: Array, density: FlatDensity, start: Array, data: PyTree, dr
     return fit
 
 
+@lists_early_problems
 def laplace(
     key: Array,
     model: Model | LogDensity,
@@ -175,6 +177,7 @@ def _first_guess(
     return Gaussian(mode if regular else start, np.diag(small) if dense else small), None
 
 
+@lists_early_problems
 def variational(
     key: Array,
     model: Model | LogDensity,

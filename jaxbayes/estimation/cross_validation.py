@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxbayes.core import batches, weights
 from jaxbayes.core.compile import Program
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.generative import bind_with, require_independent
@@ -117,6 +118,7 @@ def _leave_out(values: np.ndarray, base: np.ndarray, efficiency: float) -> np.nd
 
 
 @unpacks
+@lists_early_problems
 def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
     """Estimate how well the model predicts each observation when that one is left out.
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxbayes.core import weights
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.keys import host_generator
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.approximate import fit_at_mode
@@ -111,6 +112,7 @@ def _by_importance(log_ratios: np.ndarray) -> Evidence:
 
 
 @unpacks
+@lists_early_problems
 def evidence(
     key: Array,
     model: Model | LogDensity,

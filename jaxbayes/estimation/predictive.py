@@ -1,5 +1,6 @@
 """Predictions from a point estimate or from draws."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import warn
 from jaxbayes.run.memory import memory_limit
 from jaxbayes.target import Model, prepare_data
+from jaxbayes.target.checks import check_inputs
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.generative import GenerativeModel, unpacks, with_prior
 from jaxbayes.target.inputs import whole_number
@@ -147,9 +149,11 @@ def predict(
     """
     program, arrays = bind(function, args)
     if isinstance(fit_or_estimate, Estimate) and sources.is_point(fit_or_estimate):
+        check_inputs(program, fit_or_estimate.params, arrays)
         result = program(fit_or_estimate.params, arrays)
         return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.array(x), result)
     values, shape = _equally_weighted(fit_or_estimate, draws, np.random.default_rng(0))
+    check_inputs(program, take(values, 0), arrays)
     return _over_draws(program, values, shape, arrays)
 
 
@@ -207,4 +211,6 @@ def simulate(
     else:
         values, shape = _equally_weighted(source, draws, host_generator(key))
     items = np.arange(math.prod(shape), dtype=np.uint32), values
+    first = take(values, 0) if draw_prior is None else Program(draw_prior).eval_shape(key)
+    check_inputs(functools.partial(program, key), first, arrays)
     return _over_draws(Program(_simulate, program, draw_prior), items, shape, key, arrays)

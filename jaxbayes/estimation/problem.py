@@ -11,7 +11,7 @@ from jaxbayes.core.trees import Array, PyTree, named_leaves
 from jaxbayes.estimation.objective import HostObjective
 from jaxbayes.estimation.optimum import minimise_without_hessian
 from jaxbayes.target import Layout, Model, Target, prepare_data, prepare_position
-from jaxbayes.target.checks import check_gradient, check_model, check_value, require_scalar
+from jaxbayes.target.checks import check_density, check_gradient, check_value, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.generative import bind_problem
 from jaxbayes.target.spheres import Sphere
@@ -78,8 +78,7 @@ def flatten_problem(
         supports = model.supports
     position, data = prepare_position(init, supports), prepare_data(data)
     layout = continuous_layout(position, supports, caller)
-    if isinstance(model, Model):
-        check_model(model, position, data)
+    check_density(model, position, data)
     start = layout.flatten(position).astype(jax.tree.leaves(position)[0].dtype)
     if jacobian and layout.has_radii:
         # A Gaussian fits a posterior of directions best in a flat map that is centred on it.

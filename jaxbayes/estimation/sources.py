@@ -13,7 +13,7 @@ from jaxbayes.results import parameters
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model, Target
-from jaxbayes.target.checks import check_model
+from jaxbayes.target.checks import check_density
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.supports import real, resolve
 
@@ -74,13 +74,11 @@ def draws_for(model: Model, source: Fit | Estimate, data: PyTree) -> Draws:
 def check_belongs(model: LogDensity, position: PyTree, data: PyTree) -> None:
     """Refuse parameters that the model cannot read. `position` is one draw."""
     try:
+        check_density(model, position, data)
         if isinstance(model, Model):
-            check_model(model, position, data)
             resolve(position, model.supports)
-        else:
-            jax.eval_shape(Target(model, data).inside, position)
     except (KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
-        if str(error).startswith(("log_likelihood", "log_prior", "data has")):
+        if str(error).startswith(("log_likelihood", "log_prior", "data has", "An index")):
             raise
         shapes = {name: np.shape(leaf) for name, leaf in named_leaves(position).items()}
         raise ValueError(

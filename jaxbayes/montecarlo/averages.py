@@ -16,6 +16,7 @@ from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.core.weights import normalise
 from jaxbayes.results.fit import Fit
 from jaxbayes.target import prepare_data
+from jaxbayes.target.checks import check_inputs
 from jaxbayes.target.inputs import whole_number
 
 _INDEPENDENT = ("importance", "rejection", "laplace", "variational")
@@ -186,6 +187,7 @@ def expectation(
     program, arrays = bind(function, args)
     chains, length = jax.tree.leaves(fit.draws)[0].shape[:2]
     draws = batches.pooled(fit.draws)
+    check_inputs(program, take(draws, 0), arrays)
     weights = None if fit.log_weights is None else normalise(fit.log_weights)
     if not normalize:
         if fit.method != "importance" or fit.log_weights is None:

@@ -13,11 +13,12 @@ from jaxbayes.core import batches, weights
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Model, Target, prepare_data
-from jaxbayes.target.checks import check_model, require_scalar
+from jaxbayes.target.checks import check_density, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.inputs import whole_number
 from jaxbayes.target.supports import mirror
@@ -56,8 +57,8 @@ class _Proposals:
     ) -> None:
         self.args = typed_key(key), jax.device_put(prepare_data(data))
         position = Program(propose).eval_shape(self.args[0])
+        check_density(logdensity, position, self.args[1])
         if isinstance(logdensity, Model):
-            check_model(logdensity, position, self.args[1])
             supports = logdensity.supports if supports is None else supports
         self.supports = mirror(position, supports)
         leaves, structure = jax.tree.flatten(self.supports)
@@ -78,6 +79,7 @@ class _Proposals:
         return positions, target, target.astype(np.float64) - proposal
 
 
+@lists_early_problems
 def importance(
     key: Array,
     logdensity: LogDensity,
@@ -129,6 +131,7 @@ def importance(
     return fit
 
 
+@lists_early_problems
 def rejection(
     key: Array,
     logdensity: LogDensity,

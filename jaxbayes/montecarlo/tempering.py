@@ -16,6 +16,7 @@ import numpy as np
 from jaxbayes.core import batches, weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree, count_of, take
 from jaxbayes.kernels import Kernel, hmc
 from jaxbayes.kernels.contract import KernelLike, as_kernel
@@ -24,7 +25,7 @@ from jaxbayes.results.derived import Annotations
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model, Target, prepare_data
-from jaxbayes.target.checks import check_model, require_scalar
+from jaxbayes.target.checks import check_density, require_scalar
 from jaxbayes.target.density import LogDensity
 from jaxbayes.target.generative import GenerativeModel, bind, unpacks
 from jaxbayes.target.inputs import whole_number
@@ -215,8 +216,8 @@ def from_proposal(
     index = np.arange(count, dtype=np.uint32)
     positions = batches.map_draws(Program(_draw, propose), index, typed_key(key))
     first = take(positions, 0)
+    check_density(model, first, data)
     if isinstance(model, Model):
-        check_model(model, first, data)
         supports = model.supports if supports is None else supports
     leaves, structure = jax.tree.flatten(mirror(first, supports))
     return Path(
@@ -225,6 +226,7 @@ def from_proposal(
 
 
 @unpacks
+@lists_early_problems
 def smc(
     key: Array,
     model: Model | LogDensity,

@@ -1,51 +1,15 @@
 """What a careful analyst would object to in a run, each with its count and its remedy."""
 
-import inspect
-import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from jaxbayes.core import weights
-from jaxbayes.core.trees import element_name
+from jaxbayes.core.problems import Problem, SamplingWarning, warn
+from jaxbayes.core.trees import element_name, printable
 from jaxbayes.results import diagnostics
 
-
-class SamplingWarning(UserWarning):
-    """A result may be wrong. The same text is in its `problems`."""
-
-
-def printable(text: str) -> str:
-    """Text with a user's names in it, which cannot move a terminal's cursor."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-class Problem(str):
-    """A sentence about what went wrong and what to do. `kind` names it for programs."""
-
-    kind: str
-
-    def __new__(cls, kind: str, message: str) -> "Problem":
-        problem = super().__new__(cls, printable(message))
-        problem.kind = kind
-        return problem
-
-    def __getnewargs__(self) -> tuple[str, str]:  # type: ignore[override]
-        return self.kind, str(self)
-
-
-def warn(problems: Iterable[str]) -> None:
-    """Warn once for each problem, at the line of the user's code that made the call."""
-    package, frame = f"{Path(__file__).parents[1]}{os.sep}", inspect.currentframe()
-    depth = level = 1
-    while frame is not None:
-        depth += 1
-        level = depth if frame.f_code.co_filename.startswith(package) else level
-        frame = frame.f_back
-    for problem in problems:
-        warnings.warn(str(problem), SamplingWarning, stacklevel=level)
+__all__ = ["Problem", "SamplingWarning", "columns", "printable", "warn"]
 
 
 def columns(leaf: np.ndarray) -> np.ndarray:

@@ -151,6 +151,7 @@ def warm_up(
 
     def from_init(key: Array) -> Any:
         state = _first_state(kernel, target, init, key, axes)
+        checks.check_density(target.function, state.position, target.data)
         return take(_warm_up(kernel, target, take(state, None), key[None], steps, axes), 0)
 
     with checks.hints(), full_precision():

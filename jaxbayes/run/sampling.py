@@ -15,6 +15,7 @@ from jaxbayes.adaptation.hierarchy.plan import describe
 from jaxbayes.adaptation.tuning import Tuning
 from jaxbayes.core.keys import ON_THE_HOST, key_words
 from jaxbayes.core.placement import Placement
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.storage import PathLike
 from jaxbayes.core.trees import PyTree, children, named_leaves, size_of, take
 from jaxbayes.kernels import nuts
@@ -41,6 +42,7 @@ from jaxbayes.target.supports import decode, encode, mirror, real, resolve
 Keep = str | Sequence[str] | Callable[[PyTree], PyTree] | None
 
 
+@lists_early_problems
 def sample(
     key: jax.Array,
     logdensity: LogDensity,
@@ -153,6 +155,7 @@ def sample(
     return _fit(run, keep, goal, superchains, annotations)
 
 
+@lists_early_problems
 def extend(
     fit: Fit,
     logdensity: LogDensity,

@@ -1,5 +1,6 @@
 """Checks of a log-density at its start, made before any long compilation."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,11 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.compile import fresh_jaxpr
 from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
 from jaxbayes.target.density import LogDensity, Model, Target
 from jaxbayes.target.generative import bind_problem
-from jaxbayes.target.inputs import first_nan, prepare_data, prepare_position
+from jaxbayes.target.indices import Reader, Value
+from jaxbayes.target.inputs import first_nan, labelled, prepare_data, prepare_position
+from jaxbayes.target.precision import check_narrowing
 from jaxbayes.target.supports import completed
+
+_UNREADABLE: tuple[type[Exception], ...] = (TypeError, ValueError, LookupError, RecursionError)
+"""A jaxpr in a form that the reader does not know goes unchecked, since it may well be right."""
 
 
 def prepare_problem(
@@ -27,9 +34,61 @@ def prepare_problem(
         logdensity = logdensity.function
     position = prepare_position(init, supports)
     data = prepare_data(data, allow_nan=not isinstance(logdensity, Model))
+    check_density(logdensity, position, data)
+    return logdensity, position, supports, data
+
+
+def check_inputs(function: Callable[..., PyTree], params: PyTree, data: PyTree) -> PyTree:
+    """The check that every user's function passes. It returns the shapes of the results.
+
+    It traces `function(params, data)` and compiles nothing. An index out of range is refused, and
+    numbers that float32 cannot tell apart are warned of. Traced arrays count as unknown.
+    """
+    results, fault = _read(function, params, data)
+    # While a traceback held the jaxpr, JAX would not see the user's correction of a NumPy array.
+    if fault:
+        raise ValueError(fault)
+    return results
+
+
+def _read(
+    function: Callable[..., PyTree], params: PyTree, data: PyTree
+) -> tuple[PyTree, str | None]:
+    def unplaced(leaf: Any) -> Any:
+        is_placed = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_placed else leaf
+
+    with hints():
+        jaxpr, results = fresh_jaxpr(function, *jax.tree.map(unplaced, (params, data)))
+    parameters = {f'"{name}"': leaf for name, leaf in named_leaves(params).items()}
+    arrays = labelled(data)
+    inputs = [
+        Value(varies=True, sources=frozenset([name]))
+        if jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), np.inexact)
+        else Value.of(leaf, name)
+        for name, leaf in parameters.items()
+    ]
+    reader = Reader(parameters | arrays)
+    inputs += [Value.of(leaf, name) for name, leaf in arrays.items()]
+    try:
+        with np.errstate(all="ignore"):
+            fault = reader.fault(reader.run(jaxpr, inputs))
+            floats = reader.long_integers()
+    except _UNREADABLE:
+        return results, None
+    for name in list(reader.inputs)[len(inputs) :]:
+        check_narrowing(reader.inputs[name], name.strip())
+    for name, values in floats.items():
+        check_narrowing(values, name.strip())
+    return results, fault
+
+
+def check_density(logdensity: LogDensity, position: PyTree, data: PyTree) -> None:
+    """`check_inputs` for a model or a plain log-density, with the checks of what it returns."""
     if isinstance(logdensity, Model):
         check_model(logdensity, position, data)
-    return logdensity, position, supports, data
+    else:
+        check_inputs(lambda p, d: scalar_value(Target(logdensity, d).inside, p), position, data)
 
 
 def require_scalar(value: Any, what: str = "logdensity") -> None:
@@ -56,9 +115,12 @@ def check_model(model: Model, position: PyTree, data: PyTree) -> tuple[int, ...]
         raise ValueError(
             f"data has no rows: its shapes are {shapes}. Pass at least one observation."
         )
-    # The lambdas keep JAX from answering out of its cache for a function that has since changed.
-    require_scalar(jax.eval_shape(lambda p: model.log_prior(p), position), "log_prior")
-    shape = jax.eval_shape(lambda *args: model.log_likelihood(*args), position, data).shape
+
+    def parts(params: PyTree, data: PyTree) -> tuple[Array, Array]:
+        require_scalar(prior := model.log_prior(params), "log_prior")
+        return prior, model.log_likelihood(params, data)
+
+    shape = check_inputs(parts, position, data)[1].shape
     if shape == () and any(np.prod(s) > 1 for s in shapes.values()):
         raise ValueError(
             "log_likelihood returned a scalar, but it must return one value an observation. "
@@ -136,8 +198,13 @@ def hints() -> Iterator[None]:
     """Add the likely remedy to an error that tracing the user's density raises."""
     try:
         yield
-    except (TypeError, IndexError) as error:
-        if "ndex" in str(error) and "float" in str(error):
+    except (TypeError, IndexError, AttributeError, KeyError) as error:
+        if re.search(r"'dict'|slice\(None|unhashable type: 'slice", str(error)):
+            error.add_note(
+                "A data frame in data becomes a dict of its columns. To use one as a matrix, pass "
+                "frame.to_numpy()."
+            )
+        elif "ndex" in str(error) and "float" in str(error):
             error.add_note('To index with a parameter, pass supports={"name": jaxbayes.discrete}.')
         elif "racer" in type(error).__name__ + str(error):
             error.add_note(

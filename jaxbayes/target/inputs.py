@@ -1,13 +1,15 @@
 """Starts and data as users have them, turned into checked NumPy arrays on the host."""
 
 import numbers
+import re
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbayes.core.backend import float_dtype
-from jaxbayes.core.trees import Array, PyTree, describe, element_name, named_leaves
+from jaxbayes.core.trees import Array, PyTree, describe, element_name, is_readable, named_leaves
+from jaxbayes.target.precision import check_narrowing
 from jaxbayes.target.supports import Support, discrete, resolve
 
 
@@ -43,6 +45,8 @@ def _as_arrays(tree: PyTree, what: str) -> PyTree:
         label = what if name == "params" else f'"{name}" in {what}'
         if isinstance(leaf, jax.Array):
             arrays.append(leaf)
+            if what == "data":
+                check_narrowing(leaf, label)
             continue
         try:
             if np.ma.is_masked(leaf):
@@ -58,6 +62,8 @@ def _as_arrays(tree: PyTree, what: str) -> PyTree:
                 "Encode categories as integers, and pad rows of unequal length."
             )
         arrays.append(_in_jax_precision(array, label))
+        if what == "data":
+            check_narrowing(array, label)
     return jax.tree.unflatten(structure, arrays)
 
 
@@ -74,16 +80,21 @@ def _in_jax_precision(array: np.ndarray, label: str) -> np.ndarray:
     return narrow
 
 
+def labelled(data: PyTree) -> dict[str, Any]:
+    """The leaves of `data` in flattening order, each under the name that a message gives it."""
+    leaves = named_leaves(data)
+    if jax.tree_util.all_leaves([data]):
+        return {"data": data}
+    return {re.sub(r'"params\.(\d+)"', r"\1", f'data["{name}"]'): x for name, x in leaves.items()}
+
+
 def first_nan(data: PyTree) -> str | None:
     """Where `data` first holds a NaN, in words, or None."""
-    for name, leaf in named_leaves(data).items():
-        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
-            continue
-        if jax.dtypes.issubdtype(leaf.dtype, np.floating):
+    for name, leaf in labelled(data).items():
+        if is_readable(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating):
             missing = np.isnan(np.asarray(leaf))
             if missing.any():
-                index = np.argwhere(missing)[0].tolist()
-                where = element_name("data" if name == "params" else f'data["{name}"]', index)
+                where = element_name(name, np.argwhere(missing)[0].tolist())
                 return f"{where} is NaN ({missing.sum()} of its {missing.size} values are)"
     return None
 
