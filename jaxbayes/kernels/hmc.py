@@ -28,6 +28,8 @@ class HMCInfo(NamedTuple):
     step_size: Float[Array, ""]
     logdensity: Float[Array, ""]
     """At the draw, in the user's coordinates."""
+    energy: Float[Array, ""]
+    """The Hamiltonian at the draw."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class HMC(ContinuousKernel):
         start = hmc.HMCState(density.origin, state.logdensity, density.gradient)
         unit = jnp.ones_like(density.origin)
         reached, info = hmc.build_kernel()(key, start, density, tuning.step_size, unit, steps)
+        at_start = jnp.sum(info.momentum**2) / 2 - state.logdensity
         state, value = density.land(reached, info.is_accepted, info.acceptance_rate)
         return state, HMCInfo(
             info.acceptance_rate,
@@ -54,6 +57,7 @@ class HMC(ContinuousKernel):
             jnp.asarray(steps, jnp.int32),
             tuning.step_size,
             value,
+            jnp.where(info.is_accepted, info.energy, at_start),
         )
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 _BLOCK = 2**16  # values worked on at once: they stay in cache, and memory is bounded
+_NONSTATIONARY = 0.2 / 400  # nested R-hat's τ: a fifth of a mean's variance at the least good ESS
 
 
 class Convergence(NamedTuple):
@@ -43,15 +44,67 @@ def convergence(draws: np.ndarray, *, superchains: int | None = None) -> Converg
     return Convergence(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def ess_mean(draws: np.ndarray) -> np.ndarray:
-    """The effective sample size of each parameter's mean."""
-    return np.concatenate([_ess(_split(_by_parameter(block))) for block in blocks(draws)])
+def ess_mean(draws: np.ndarray, superchains: int | None = None) -> np.ndarray:
+    """The effective sample size of each parameter's mean.
+
+    Chains that shared a start may share an error, so with `superchains` it is at most what the
+    spread of the groups' means implies.
+    """
+    sizes = np.concatenate([_ess(_split(_by_parameter(block))) for block in blocks(draws)])
+    if superchains is None:
+        return sizes
+    means = draws.mean(1, dtype=float).reshape(superchains, len(draws) // superchains, -1)
+    with np.errstate(all="ignore"):
+        # The chains' own means give a steady floor, under which the few groups fall by chance.
+        error = np.fmax(means.mean(1).var(0, ddof=1), means.var(1, ddof=1).mean(0) / len(means[0]))
+        return np.minimum(sizes, superchains * draws.var((0, 1), dtype=float) / error)
 
 
-def bfmi(energy: np.ndarray) -> np.ndarray:
+def groupings(chains: int) -> list[int]:
+    """The numbers of groups with a shared start that would serve nested R-hat, the best first."""
+    options = [k for k in range(4, 33) if chains % k == 0 and chains // k >= 16]
+    return sorted(options, key=lambda k: abs(k - 12))
+
+
+def nested_limit(draws: np.ndarray, superchains: int, chance: float) -> np.ndarray:
+    """For each parameter, the nested R-hat that a converged run passes with this `chance`.
+
+    Margossian et al. take √(1 + 1/M + τ) for one draw from each of M chains in a group. 1/M is the
+    variance that a group's mean keeps once converged, and τ is the tolerance for what its start
+    leaves. Here the chains' means give that variance for any length, and a quantile of the F
+    distribution allows for the few groups.
+    """
+    chains, length, count = draws.shape
+    if not count:
+        return np.empty(0)
+    # The draws that a long run is screened on, with clipping in place of the costly ranks.
+    values = _by_parameter(draws[:, :: max(1, min(chains * length // 2**15, length // 16))])
+    few = values[..., :: -(-values.shape[-1] // 4)].reshape(count, -1)
+    low, median, high = np.quantile(few, [0.005, 0.5, 0.995], 1)[..., None, None]
+    values, shares = values.clip(low, high) - median, []
+    with np.errstate(all="ignore"):
+        for each in (values, abs(values)):
+            groups = each.reshape(count, superchains, chains // superchains, -1)
+            between = groups.mean(-1).var(-1, ddof=1).mean(-1)
+            shares.append(between / groups.reshape(count, superchains, -1).var(-1).mean(-1))
+    share = np.nan_to_num(np.fmax(*shares), nan=1) * superchains / chains
+    margin = _f_quantile(1 - chance / 2, superchains - 1, chains - superchains)
+    return np.sqrt(1 + margin * share + _NONSTATIONARY)
+
+
+def _f_quantile(level: float, above: int, below: int) -> float:
+    """By Paulson's approximation, since SciPy's functions are slow to import."""
+    z, a, b = NormalDist().inv_cdf(level), 2 / (9 * above), 2 / (9 * below)
+    root = z * (a * (1 - b) ** 2 + b * (1 - a) ** 2 - a * b * z**2) ** 0.5
+    return (((1 - a) * (1 - b) + root) / ((1 - b) ** 2 - b * z**2)) ** 3
+
+
+def bfmi(energy: np.ndarray, momenta: int | None = None) -> np.ndarray:
     """Each chain's energy Bayesian fraction of missing information, from (chains, draws).
 
-    NaN, which a part of a mixture reports where it did not run, is passed over.
+    NaN, which a part of a mixture reports where it did not run, is passed over. Thinned energies
+    hide the jump from one step to the next, so pass the number of `momenta`: drawing them anew
+    changes the energy by a variance of exactly that.
     """
     energy, ran = energy.astype(np.float64), ~np.isnan(energy)
     with np.errstate(all="ignore"):
@@ -60,6 +113,7 @@ def bfmi(energy: np.ndarray) -> np.ndarray:
         )
         pairs = ran[:, 1:] & ran[:, :-1]
         jumps = np.sum(np.diff(centred) ** 2, -1, where=pairs) / pairs.sum(-1)
+        jumps = np.fmin(jumps, momenta or np.inf)
         return jumps * (ran.sum(-1) - 1) / np.sum(centred**2, -1)
 
 

@@ -272,17 +272,20 @@ class Fit:
         storage.write(path, "fit", _VERSION, stored)
 
 
-def diagnosed(fit: Fit, found: Iterable[Problem] = (), *, sampled: bool = True) -> Fit:
+def diagnosed(
+    fit: Fit, found: Iterable[Problem] = (), *, sampled: bool = True, momenta: int | None = None
+) -> Fit:
     """Give the fit of some Markov chains its problems, after those already `found`, and warn."""
     leaves = named_leaves(fit.draws)
     for name, dtype in (("diverging", bool), ("gradients", np.int32)):
         fit.stats.setdefault(name, np.zeros(next(iter(leaves.values())).shape[:2], dtype))
-    nested = fit.superchains is not None
     fit.problems = fit._relabelled(
         [
             *found,
-            *problems.kernel_problems(leaves, fit.stats),
-            *problems.draw_problems(leaves, fit._screened(), sampled=sampled, nested=nested),
+            *problems.kernel_problems(leaves, fit.stats, momenta),
+            *problems.draw_problems(
+                leaves, fit._screened(), sampled=sampled, nested=fit.superchains or 0
+            ),
         ]
     )
     problems.warn(fit.problems)

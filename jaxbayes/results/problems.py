@@ -8,6 +8,8 @@ from jaxbayes.core import weights
 from jaxbayes.core.problems import Problem, SamplingWarning, warn
 from jaxbayes.core.trees import element_name, printable
 from jaxbayes.results import diagnostics
+from jaxbayes.results.divergences import divergences
+from jaxbayes.target.precision import USE_FLOAT64
 
 __all__ = ["Problem", "SamplingWarning", "columns", "printable", "warn"]
 
@@ -35,9 +37,12 @@ def draw_problems(
     convergence: diagnostics.Convergence,
     *,
     sampled: bool,
-    nested: bool,
+    nested: int,
 ) -> Iterator[Problem]:
-    """Problems that show in the draws. `sampled` is false for quantities derived by `keep`."""
+    """Problems that show in the draws. `sampled` is false for quantities derived by `keep`.
+
+    `nested` is the number of superchains: 0 for none, and True for the usual number.
+    """
     names = _Elements(leaves)
     chains, length = next(iter(leaves.values())).shape[:2]
     if length < 4:
@@ -53,16 +58,17 @@ def draw_problems(
             break
     yield from _stuck(leaves, sampled)
     rhat, bulk, tail = convergence
-    # Among thousands of parameters some R-hat passes 1.01 by chance. The excess is about
-    # chi-squared over twice the ESS, so the limit grows with the log of their number.
-    limit = 1.01 + 0.01 * max(0.0, np.log10(len(rhat) / 100))
-    if (rhat > limit).any():
+    groups = diagnostics.groupings(chains)[0] if nested is True else nested
+    limits = _rhat_limits(leaves, len(rhat), groups)
+    if (above := rhat > limits).any():
+        worst, digits = np.argmax(np.where(above, rhat, 0)), 4 if nested else 3
         yield Problem(
             "rhat",
-            f"{'Nested R-hat' if nested else 'R-hat'} is above {limit:.3g} for "
-            f"{(rhat > limit).sum()} of {len(rhat)} values, at worst {np.nanmax(rhat):.3f} for "
-            f"{names[np.nanargmax(rhat)]}, so the chains disagree. Run longer; if it stays, look "
-            "for several modes or an improper posterior.",
+            f"{'Nested R-hat' if nested else 'R-hat'} is above {limits[worst]:.{digits + bool(nested)}g} "
+            f"for {above.sum()} of {len(rhat)} values, at worst {rhat[worst]:.{digits}f} for "
+            f"{names[worst]}, so the chains disagree. "
+            f"{'Pass a longer warmup' if nested else 'Run longer'}; if it stays, look for several "
+            "modes or an improper posterior.",
         )
     for kind, ess, harmed in (("bulk", bulk, "means"), ("tail", tail, "intervals")):
         if (ess < 400).any():
@@ -72,6 +78,15 @@ def draw_problems(
                 f"worst {np.nanmin(ess):.0f} for {names[np.nanargmin(ess)]}, so {harmed} are "
                 f"unreliable. Take more than {chains} × {length} draws, or reparameterise.",
             )
+
+
+def _rhat_limits(leaves: Mapping[str, np.ndarray], count: int, groups: int) -> np.ndarray:
+    if groups:
+        blocks = [block for leaf in leaves.values() for block in diagnostics.blocks(columns(leaf))]
+        return np.concatenate([diagnostics.nested_limit(x, groups, 0.01 / count) for x in blocks])
+    # Among thousands of parameters some R-hat passes 1.01 by chance. The excess is about
+    # chi-squared over twice the ESS, so the limit grows with the log of their number.
+    return np.full(count, 1.01 + 0.01 * max(0.0, np.log10(count / 100)))
 
 
 def _still(leaf: np.ndarray) -> np.ndarray:
@@ -102,18 +117,26 @@ def _stuck(leaves: Mapping[str, np.ndarray], sampled: bool) -> Iterator[Problem]
 
 
 def kernel_problems(
+    leaves: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray], momenta: int | None = None
+) -> Iterator[Problem]:
+    """Problems that the kernels report. A block's statistic is named like `beta.diverging`.
+
+    `momenta` is that of `diagnostics.bfmi`, for a thinned run.
+    """
+    # A want of precision causes the others, so it goes first.
+    found = sorted(_reported(leaves, stats), key=lambda problem: problem.kind != "precision")
+    if found and found[0].kind != "precision":
+        yield from _crowded_edge(leaves)
+    yield from found
+    yield from _low_bfmi(stats, momenta)
+
+
+def _reported(
     leaves: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]
 ) -> Iterator[Problem]:
-    """Problems that the kernels report. A block's statistic is named like `beta.diverging`."""
     diverging = stats.get("diverging")
     if diverging is not None and diverging.any():
-        yield Problem(
-            "divergences",
-            f"{np.count_nonzero(diverging)} of {diverging.size} draws diverged"
-            f"{_where_divergent(leaves, diverging > 0)}, so estimates may be biased. "
-            "Try nuts(target_acceptance=0.95), or a non-centred form of the model, and declare "
-            "every constraint in supports.",
-        )
+        yield divergences(leaves, diverging > 0)
     cut = [value for name, value in stats.items() if name.split(".")[-1] == "reached_max_depth"]
     if cut and (share := max(value.mean() for value in cut)) > 0.01:
         yield Problem(
@@ -134,38 +157,42 @@ def kernel_problems(
                 "precision",
                 f"The log-density is near {np.median(values):.3g}, where {values.dtype} rounds it "
                 f"by {gap:.2g}, so acceptance decisions are noisy and may be biased. Drop constant "
-                'terms, or call jax.config.update("jax_enable_x64", True) first.',
+                f"terms, or {USE_FLOAT64}.",
             )
+
+
+def _low_bfmi(stats: Mapping[str, np.ndarray], momenta: int | None) -> Iterator[Problem]:
     energies = [value for name, value in stats.items() if name.split(".")[-1] == "energy"]
-    fractions = [diagnostics.bfmi(energy) for energy in energies if energy.shape[1:] >= (100,)]
-    if fractions and (low := (fraction := np.fmin.reduce(fractions)) < 0.3).any():
+    fractions = [diagnostics.bfmi(x, momenta) for x in energies if x.shape[1:] >= (100,)]
+    # Among hundreds of short chains, a few are low by chance.
+    if fractions and (low := (fraction := np.fmin.reduce(fractions)) < 0.3).mean() > 0.1:
         yield Problem(
             "bfmi",
             f"E-BFMI is below 0.3 in {low.sum()} of {len(low)} chains, at worst "
-            f"{np.nanmin(fraction):.2f}, so the tails may be unexplored. Try a non-centred "
-            "form of the model, or priors with lighter tails.",
+            f"{np.nanmin(fraction):.2f}, so the tails may be unexplored. Try priors with lighter "
+            "tails, or a non-centred form of any hierarchy that warm-up left as it is.",
         )
 
 
-def _where_divergent(leaves: Mapping[str, np.ndarray], diverging: np.ndarray) -> str:
-    """Name the element whose values set the divergent draws furthest apart from the rest."""
-    if not 5 <= diverging.sum() <= diverging.size / 2:
-        return ""
-    shares, others = [], np.nonzero(~diverging)
-    others = tuple(index[:: 1 + len(index) // 10_000] for index in others)  # enough for a median
-    divergent = np.nonzero(diverging)
-    with np.errstate(all="ignore"):
-        for leaf in leaves.values():
-            for block in diagnostics.blocks(columns(leaf)):
-                shares.append((block[divergent] < np.median(block[others], 0)).mean(0))
-    below = np.concatenate(shares)
-    index = np.argmax(abs(below - 0.5))
-    # Hoeffding's bound, over all elements, says how far chance alone could move a share.
-    chance = np.sqrt(np.log(20 * len(below)) / (2 * diverging.sum()))
-    if abs(below[index] - 0.5) < max(0.25, chance):
-        return ""
-    side = "small" if below[index] > 0.5 else "large"
-    return f", mostly where {_Elements(leaves)[index]} is {side}"
+def _crowded_edge(leaves: Mapping[str, np.ndarray]) -> Iterator[Problem]:
+    """Most chains press against the last few floats of a value's range, as they do beside 1."""
+    for name, leaf in leaves.items():
+        if leaf.dtype == np.float32:
+            block = columns(leaf)[..., :1000]
+            for edge in (block.max((0, 1)), block.min((0, 1))):
+                with np.errstate(all="ignore"):
+                    near = abs(block - edge) <= 16 * np.spacing(abs(edge))
+                crowded = (near.mean((0, 1)) > 0.002) & (near.any(1).mean(0) > 0.5) & (edge != 0)
+                if (crowded := crowded & (near & (block != edge)).any((0, 1))).any():
+                    index = int(crowded.argmax())
+                    yield Problem(
+                        "precision",
+                        f"{near[..., index].mean():.1%} of the draws of "
+                        f"{_Elements({name: leaf})[index]} are within rounding of "
+                        f"{edge[index]:.7g}, so float32 cannot hold this posterior and estimates "
+                        f"may be wrong. Shift or transform the parameter, or {USE_FLOAT64}.",
+                    )
+                    return
 
 
 def weight_problems(log_weights: np.ndarray, shape: float, remedy: str) -> list[Problem]:

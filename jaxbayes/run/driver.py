@@ -183,6 +183,7 @@ class Run:
         return self.loop.moment.stored() | {"measurements": identity.stored(self._measure())}
 
     def _put(self, what: str, remedy: str, first: int, end: int, leaves: list[Any]) -> None:
+        leaves = legacy.record_leaves(leaves, self.loop.example[:2])
         shapes = [
             [x.shape[2:] for x in each] for each in (leaves, jax.tree.leaves(self.loop.stored()))
         ]

@@ -25,6 +25,16 @@ def state_leaves(leaves: list[Any], like: PyTree) -> list[Any]:
     return leaves[1:] if extra else leaves
 
 
+def record_leaves(leaves: list[Any], like: tuple[PyTree, dict[str, Any]]) -> list[Any]:
+    """`hmc` recorded no energy. It becomes NaN, which E-BFMI passes over."""
+    names = sorted(like[1])
+    new = [x.endswith("energy") and x.removesuffix("energy") + "accepted" in names for x in names]
+    leaves, total = list(leaves), len(jax.tree.leaves(like))
+    for place in np.flatnonzero(new) if len(leaves) + sum(new) == total else ():
+        leaves.insert(total - len(names) + place, np.full(leaves[-1].shape[:2], np.nan))
+    return leaves
+
+
 def same_density(program: ChainProgram, states: PyTree, stats: dict[str, np.ndarray]) -> bool:
     """Whether the log-densities that the run happened to store are this call's."""
     chains = identity.probed_chains(states)

@@ -10,11 +10,13 @@ import numpy as np
 
 from jaxbayes.adaptation import schedule
 from jaxbayes.adaptation.schedule import Warmup
-from jaxbayes.core.trees import PyTree
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.trees import PyTree, take
 from jaxbayes.kernels.program import ChainProgram, Records, join
 from jaxbayes.run.checkpoint import Checkpoint
 from jaxbayes.run.memory import require_room
 from jaxbayes.run.progress import ProgressBar
+from jaxbayes.target.precision import check_rounding
 
 _CHUNK_SECONDS = 0.25
 _BRIEF_SECONDS = 0.005
@@ -75,6 +77,7 @@ class Loop:
         self.may_reopen = False
         self._store: PyTree = None
         self._steps_a_chunk, self._rate = 1.0, 0.0
+        self._rounding_due = 50.0
         self._reserve(moment.goal)
 
     @property
@@ -167,6 +170,18 @@ class Loop:
             "draws", rows, moment.goal, f"{self._divergences} diverged" * bool(self._divergences)
         )
 
+    def _check_rounding(self) -> None:
+        """At steps 50, 100, 200 and so on, since a want of precision also makes a run slow."""
+        program, moment, chains = self.program, self.moment, len(self.seeds)
+        if self._step < self._rounding_due or (chains == 1 and not moment.rows):
+            return
+        self._rounding_due = 2 * self._step
+        if program.job.logdensity is not None and float_dtype() == np.float32:
+            slow = moment.warmup_gradients > 100 * chains * moment.warmup.elapsed
+            positions = program.positions(take(moment.states, np.array([0, -1])))
+            if check_rounding(program.evaluate, positions, slow or self._divergences > 0):
+                self._rounding_due = np.inf
+
     @property
     def _is_outgrown(self) -> bool:
         states, warmup = self.moment[:2]
@@ -217,6 +232,7 @@ class Loop:
                 if checkpoint:
                     checkpoint.claim()
                 work(bar)
+                self._check_rounding()
                 # Saving measures the density, which hosts do together.
                 due = checkpoint and (checkpoint.due or work == self._reopen)
                 if checkpoint and (multihost_utils.broadcast_one_to_all(due) if hosts else due):

@@ -23,6 +23,7 @@ from jaxbayes.kernels.contract import Kernel, KernelLike, Wrapped, as_kernel
 from jaxbayes.kernels.program import Job
 from jaxbayes.results.derived import FUNCTIONS, Annotations, Derived
 from jaxbayes.results.fit import Fit, Restart, diagnosed
+from jaxbayes.results.diagnostics import groupings
 from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.parameters import passed_through
 from jaxbayes.results.problems import Problem
@@ -128,7 +129,7 @@ def sample(
     settings |= {"chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
     settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
     settings |= {"reparameterize": bool(reparameterize), "restart": bool(restart)}
-    superchains = next(iter(groupings := _groupings(chains)), None)
+    superchains = next(iter(groupings := groupings(chains)), None)
     start = functools.partial(scattered_states, words, superchains or chains)
     if starts is not None:
         points = given_starts.checked(starts, job, words, superchains or chains)
@@ -260,12 +261,6 @@ def _parameters(job: Job) -> dict[str, str]:
     return {"init": identity.digest(job.position), "supports": supports}
 
 
-def _groupings(chains: int) -> list[int]:
-    """The numbers of groups with a shared start that would serve nested R-hat, the best first."""
-    options = [k for k in range(4, 33) if chains % k == 0 and chains // k >= 16]
-    return sorted(options, key=lambda k: abs(k - 12))
-
-
 class _Goal:
     """When to stop drawing."""
 
@@ -340,7 +335,10 @@ def _fit(
         _continuation=continuation,
     )
     fit = annotations.add_to(fit, derived)
-    return diagnosed(fit, _run_problems(fit, loop, job, goal), sampled=not callable(keep))
+    thinned = loop.thin > 1 and fit.method in ("nuts", "hmc")
+    momenta = Layout.of(job.position, job.supports).size if thinned else None
+    found = _run_problems(fit, loop, job, goal)
+    return diagnosed(fit, found, sampled=not callable(keep), momenta=momenta)
 
 
 def _run_problems(fit: Fit, loop: Loop, job: Job, goal: _Goal) -> Iterator[Problem]:

@@ -8,17 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import fresh_jaxpr
 from jaxbayes.core.trees import Array, PyTree, describe, named_leaves
 from jaxbayes.target.density import LogDensity, Model, Target
 from jaxbayes.target.generative import bind_problem
 from jaxbayes.target.indices import Reader, Value
 from jaxbayes.target.inputs import first_nan, labelled, prepare_data, prepare_position
-from jaxbayes.target.precision import check_narrowing
+from jaxbayes.target.precision import USE_FLOAT64, check_narrowing
 from jaxbayes.target.supports import completed
 
 _UNREADABLE: tuple[type[Exception], ...] = (TypeError, ValueError, LookupError, RecursionError)
 """A jaxpr in a form that the reader does not know goes unchecked, since it may well be right."""
+_ROUNDING = f" If it factorises a matrix, float32 loses a jitter below about 1e-6: {USE_FLOAT64}."
 
 
 def prepare_problem(
@@ -142,19 +144,21 @@ def check_value(evaluate: Callable[[PyTree], float], position: PyTree, data: PyT
     if np.isfinite(value):
         return
     opening = f"logdensity is {value} at init."
+    closing = _ROUNDING if np.isnan(value) and float_dtype() == np.float32 else ""
     leaves = named_leaves(position)
     blamed = _blame(evaluate, position)
     if blamed:
         values = " and ".join(f'"{name}" is {describe(leaves[name])}' for name in blamed[:5])
         raise ValueError(
             f"{opening} {values}, and other values make it finite. Start elsewhere, and declare "
-            f'any constraint, as in supports={{"{blamed[0]}": jaxbayes.positive}}.'
+            f'any constraint, as in supports={{"{blamed[0]}": jaxbayes.positive}}.{closing}'
         )
     if where := first_nan(data):
         raise ValueError(f"{opening} {where}. Drop or fill in the missing values.")
     values = ", ".join(f'"{name}" is {describe(leaf)}' for name, leaf in list(leaves.items())[:10])
     raise ValueError(
         f"{opening} There, {values}. Start where the density is positive, and check the data."
+        + closing
     )
 
 

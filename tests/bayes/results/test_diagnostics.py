@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
+from scipy import stats
 
 from jaxbayes.results import diagnostics, problems
 from jaxbayes.results.fit import Fit
@@ -47,8 +48,8 @@ def test_a_long_run_is_screened_on_some_draws_and_examined_whole_in_doubt():
     assert parted._convergence.rhat > 1.01
 
 
-def kinds(draws, stats=None):
-    found = [*problems.kernel_problems(draws, stats or {})]
+def kinds(draws, reported=None):
+    found = [*problems.kernel_problems(draws, reported or {})]
     found += problems.draw_problems(draws, Fit(draws)._convergence, sampled=True, nested=False)
     return {problem.kind: problem for problem in found}
 
@@ -67,3 +68,60 @@ def test_each_fault_is_named_and_a_sound_run_has_none():
     assert "precision" in kinds({"a": good}, {"logdensity": (good - 1e8).astype("f4")})
     message = kinds({"a": good[::-1], "tau": good}, {"diverging": good < -2})["divergences"]
     assert f'{(good < -2).sum()} of 4000 draws diverged, mostly where "tau" is small' in message
+
+
+def nested_problems(draws):
+    fit = Fit(draws, superchains=diagnostics.groupings(len(draws))[0])
+    found = problems.draw_problems({"x": draws}, fit._screened(), sampled=True, nested=True)
+    return {problem.kind for problem in found}
+
+
+@pytest.mark.parametrize(("chains", "length"), [(64, 4), (256, 30), (512, 160)])
+@pytest.mark.parametrize("correlation", [-0.8, 0.0, 0.9])
+def test_nested_rhat_lets_converged_chains_pass(chains, length, correlation):
+    """Each run has a chance of 1%, so three alarms in twelve have one of 0.02%."""
+    runs = [autoregressive(correlation, (chains, 60 + length, 2), s)[:, 60:] for s in range(12)]
+    assert sum("rhat" in nested_problems(draws) for draws in runs) <= 2
+
+
+def test_a_tenth_of_an_sd_left_by_the_starts_shows_in_nested_rhat_and_in_the_error():
+    generator, errors = np.random.default_rng(0), []
+    for _ in range(20):
+        offsets = np.repeat(0.1 * generator.normal(size=8), 256)[:, None, None]
+        draws = generator.normal(size=(2048, 30, 1)) + offsets
+        assert "rhat" in nested_problems(draws)
+        errors.append(1 / np.sqrt(diagnostics.ess_mean(draws, 8)))
+    assert np.mean(errors) == pytest.approx(0.1 / np.sqrt(8), rel=0.25)
+    assert diagnostics.ess_mean(draws - offsets, 8) > 2048 * 30 / 3
+
+
+@pytest.mark.parametrize(("above", "below"), [(3, 60), (7, 2040), (11, 180)])
+def test_the_quantile_of_f_is_near_that_of_scipy(above, below):
+    exact = stats.f.ppf(0.9995, above, below)
+    assert diagnostics._f_quantile(0.9995, above, below) == pytest.approx(exact, rel=0.05)
+
+
+def test_thinning_does_not_hide_a_low_bfmi():
+    energy = np.sqrt(10) * autoregressive(0.95, (4, 20_000))  # Ten momenta make these jumps.
+    whole, thinned = diagnostics.bfmi(energy), energy[:, ::40]
+    np.testing.assert_allclose(diagnostics.bfmi(thinned, 10), whole, rtol=0.25)
+    assert (diagnostics.bfmi(thinned) > 1).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("stuck", [1, 3, 200])
+def test_a_divergence_names_the_scale_of_a_funnel_even_where_a_chain_sticks(seed, stuck):
+    generator = np.random.default_rng(seed)
+    mu, tau = generator.normal(4, 3, (4, 1000)), abs(generator.normal(0, 4, (4, 1000)))
+    mu[0, 0], tau[0, 0] = 15, 0.4  # At the draw that repeats, mu is the more unusual.
+    theta = mu[..., None] + tau[..., None] * generator.normal(size=(4, 1000, 8))
+    draws, diverging = {"mu": mu, "tau": tau, "theta": theta}, np.zeros((4, 1000), bool)
+    diverging[0, :stuck] = True
+    for leaf in draws.values():
+        leaf[0, :stuck] = leaf[0, 0]
+    message = kinds(draws, {"diverging": diverging})["divergences"]
+    assert 'mostly where "tau" is small' in message and 'the spread of "theta"' in message
+    flat = np.concatenate([theta - mu[..., None], -np.log(tau)[..., None]], -1)
+    assert '"x[8]" is large' in kinds({"x": flat}, {"diverging": diverging})["divergences"]
+    draws["theta"] = (theta - mu[..., None]) / tau[..., None]
+    assert "funnel" not in kinds(draws, {"diverging": diverging})["divergences"]
