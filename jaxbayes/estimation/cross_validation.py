@@ -136,7 +136,8 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         raise TypeError(f"loo needs a Fit, as sample returns, but it got {type(fit).__name__}.")
     model, fit, data = bind_with(model, fit, data, aliased=True)
     require_independent(model, "loo")
-    data, (draws, log_weights, _) = jax.device_put(prepare_data(data)), sources.draws_of(fit)
+    data = jax.device_put(prepare_data(data))
+    draws, log_weights, _ = sources.parameters_of(fit, "loo")
     first, count = take(draws, 0), count_of(draws)
     if count < 100:
         raise ValueError(f"loo needs at least 100 draws, but the fit has {count}.")

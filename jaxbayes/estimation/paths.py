@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbayes.core import weights
 from jaxbayes.core.keys import host_generator
+from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree
 from jaxbayes.estimation.approximate import annotations_for
 from jaxbayes.estimation.gaussian import checked_fit, evaluator
@@ -116,6 +117,7 @@ class _Paths:
         return shares / shares.sum()
 
 
+@lists_early_problems
 def pathfinder(
     key: Array,
     model: Model | LogDensity,

@@ -76,7 +76,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
         warn(sources.unread_parameters(model, params, data))
         return _defined(np.array(result))
 
-    draws = sources.draws_of(fit_or_estimate)
+    draws = sources.draws_for(model, fit_or_estimate, data)
     first, count = take(draws.values, 0), count_of(draws.values)
     sources.check_belongs(model, first, data)
     sources.check_supports(model, draws.values)

@@ -89,6 +89,7 @@ def categorical(num_values: int) -> Kernel:
 
     A sweep evaluates the density num_values − 1 times for each element. Where the elements are
     conditionally independent, as a mixture's labels are, `exact` draws them all at once.
+    `sample` warns if the density has mass just outside these values.
 
     >>> kernel = categorical(3)
     """

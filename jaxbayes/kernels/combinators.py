@@ -14,7 +14,15 @@ from jax import lax
 
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import pack_keys, unpack_keys
-from jaxbayes.core.trees import Array, PyTree, children, varying_axes, varying_like, zeros
+from jaxbayes.core.trees import (
+    Array,
+    PyTree,
+    children,
+    printable,
+    varying_axes,
+    varying_like,
+    zeros,
+)
 from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
 from jaxbayes.kernels.statistics import merge_infos, statistic
 from jaxbayes.target.density import LogDensity
@@ -76,8 +84,8 @@ class Combination(Kernel):
             for name in children(position)[0]:
                 if name not in moved:
                     raise ValueError(
-                        f'"{name}" is in no block of gibbs, so it would never move. '
-                        "Give it a kernel."
+                        f'"{printable(str(name))}" is in no block of gibbs, so it would never '
+                        "move. Give it a kernel."
                     )
 
     def refresh(self, logdensity: LogDensity, state: Any, position: PyTree) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxbayes.core.trees import Array, PyTree, children
+from jaxbayes.core.trees import Array, PyTree, children, printable
 from jaxbayes.kernels.combinators import Combination, CombinedInfo, CombinedState, advance, combine
 from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
 from jaxbayes.kernels.states import as_position
@@ -23,7 +23,8 @@ def _names(block: Block) -> tuple[str, ...]:
     return block if isinstance(block, tuple) else (block,)
 
 
-def _take(tree: PyTree, block: Block) -> PyTree:
+def block_of(tree: PyTree, block: Block) -> PyTree:
+    """The part of a tree that a block's kernel sees."""
     top = children(tree)[0]
     return {name: top[name] for name in block} if isinstance(block, tuple) else top[block]
 
@@ -41,7 +42,7 @@ def _conditional(target: Target, position: PyTree, block: Block) -> Target:
     return Target(
         function,
         target.data,
-        _take(mirror(position, target.supports), block),
+        block_of(mirror(position, target.supports), block),
         lambda value: target.complete(_put(position, block, value)),
         _names(block),
     )
@@ -64,7 +65,8 @@ class Gibbs(Combination):
             raise ValueError("gibbs needs named parameters, but the position is one array.")
         if unknown := sorted(self.moved() - set(known), key=str):
             raise ValueError(
-                f'gibbs has a block for "{unknown[0]}", but the parameters are {known}.'
+                f'gibbs has a block for "{printable(str(unknown[0]))}", but the parameters are '
+                f"{known}."
             )
         self.require_coverage(position)
 
@@ -74,10 +76,10 @@ class Gibbs(Combination):
         for block, kernel in self.blocks:
             # A lone array is checked under its name, so that an error can give the name.
             lone = not isinstance(block, tuple) and jax.tree_util.all_leaves(
-                [_take(position, block)]
+                [block_of(position, block)]
             )
             named = _names(block) if lone and not isinstance(kernel, Gibbs) else block
-            kernel.validate(_take(position, named), _take(supports, named))
+            kernel.validate(block_of(position, named), block_of(supports, named))
 
     def init(self, logdensity: LogDensity, position: PyTree) -> CombinedState:
         target = as_target(logdensity)
@@ -89,7 +91,7 @@ class Gibbs(Combination):
         parts = []
         for block, kernel in self.blocks:
             # The kernel sees the block as given, since it knows whether 0 means 0.0.
-            parts.append(kernel.init(_conditional(target, position, block), _take(given, block)))
+            parts.append(kernel.init(_conditional(target, position, block), block_of(given, block)))
             position = _put(position, block, parts[-1].position)
         return CombinedState(position, tuple(parts))
 
@@ -101,7 +103,7 @@ class Gibbs(Combination):
         for number, (block, kernel) in enumerate(self.blocks):
             conditional = _conditional(target, position, block)
             part, info = advance(
-                kernel, keys[number], conditional, state.parts[number], _take(position, block)
+                kernel, keys[number], conditional, state.parts[number], block_of(position, block)
             )
             position = _put(position, block, part.position)
             parts.append(part)

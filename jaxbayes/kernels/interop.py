@@ -1,6 +1,8 @@
 """BlackJAX's algorithms as our kernels, and ours as theirs."""
 
+import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,10 +86,30 @@ class FromBlackJAX(Kernel):
         return WrappedState(_constrain(supports, inner.position)[0], inner), scalars
 
 
+def _require_whole_density(algorithm: Callable[..., Any]) -> None:
+    """Refuse an algorithm that would take the log-density for something else."""
+    if isinstance(algorithm, functools.partial):
+        algorithm = algorithm.func
+    names = list(inspect.signature(getattr(algorithm, "differentiable", algorithm)).parameters)
+    # mgrad_gaussian calls its likelihood a logdensity_fn, so it is known by its prior.
+    if names[:1] == ["loglikelihood_fn"] or "cov_svd" in names:
+        raise ValueError(
+            "This BlackJAX algorithm takes a likelihood and adds a Gaussian prior of its own. A "
+            "kernel gets the whole posterior, so the prior would count twice. Use "
+            "jaxbayes.elliptical_slice or jaxbayes.nuts."
+        )
+    if names and re.match("logprior|log_joint|grad_|logdensity_estimator", names[0]):
+        raise ValueError(
+            "from_blackjax needs an MCMC algorithm whose first argument is the log-density, such "
+            f"as blackjax.mala, but this one takes {names[0]}."
+        )
+
+
 def from_blackjax(algorithm: Callable[..., Any], **parameters: Any) -> Kernel:
     """A BlackJAX algorithm as a kernel, with the `parameters` that it takes beside the density.
 
-    It runs in unconstrained coordinates, and warm-up does not tune it.
+    It runs in unconstrained coordinates, and warm-up does not tune it. An algorithm that takes a
+    likelihood or a gradient in place of the log-density is refused.
 
     >>> import blackjax
     >>> kernel = from_blackjax(blackjax.barker, step_size=0.1)
@@ -97,6 +119,7 @@ def from_blackjax(algorithm: Callable[..., Any], **parameters: Any) -> Kernel:
             "from_blackjax needs the algorithm before it is given a density, "
             "as in from_blackjax(blackjax.mala, step_size=0.1)."
         )
+    _require_whole_density(algorithm)
     return FromBlackJAX(algorithm, tuple(parameters.items()))
 
 

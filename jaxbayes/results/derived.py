@@ -17,6 +17,7 @@ from jaxbayes.results.fit import Fit
 from jaxbayes.results.labels import Coords, Dims, Labels
 from jaxbayes.results.problems import printable
 from jaxbayes.target import Model
+from jaxbayes.target.checks import check_inputs
 from jaxbayes.target.generative import GenerativeModel, aliases_of, with_aliased
 from jaxbayes.target.supports import mirror
 
@@ -78,7 +79,7 @@ class Annotations:
         functions = [function for function in (brought, own) if function is not None]
         self._own, self._data, self._program = derived, data, Program(_derive, functions)
         with full_precision():
-            self.shapes = self._program.eval_shape(position, data) if functions else {}
+            self.shapes = check_inputs(self._program, position, data) if functions else {}
         taken = named_leaves(position)
         self._aliases = dict(aliases_of(model)) if keep is None else {}
         if self._aliases:

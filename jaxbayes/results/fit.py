@@ -169,7 +169,7 @@ class Fit:
             for (name, index), part in zip(chosen, values, strict=True)
         ]
         convergence = diagnostics.Convergence(*map(np.concatenate, zip(*parts, strict=True)))
-        return summarise(names, values, convergence, None, interval)
+        return summarise(names, values, convergence, None, interval, self.superchains)
 
     def tuning(self, part: int = 0) -> dict[str, Any]:
         """The tuned `step_size` and `inverse_mass`, as in `nuts(**fit.tuning(), adapt=False)`.

@@ -61,12 +61,12 @@ def draw_problems(
     groups = diagnostics.groupings(chains)[0] if nested is True else nested
     limits = _rhat_limits(leaves, len(rhat), groups)
     if (above := rhat > limits).any():
-        worst, digits = np.argmax(np.where(above, rhat, 0)), 4 if nested else 3
+        worst, name = np.argmax(np.where(above, rhat, 0)), "Nested R-hat" if nested else "R-hat"
+        limit, value = (f"{x[worst]:.{4 if nested else 3}f}" for x in (limits, rhat))
         yield Problem(
             "rhat",
-            f"{'Nested R-hat' if nested else 'R-hat'} is above {limits[worst]:.{digits + bool(nested)}g} "
-            f"for {above.sum()} of {len(rhat)} values, at worst {rhat[worst]:.{digits}f} for "
-            f"{names[worst]}, so the chains disagree. "
+            f"{name} is above {limit.rstrip('0')} for {above.sum()} of {len(rhat)} values, at "
+            f"worst {value} for {names[worst]}, so the chains disagree. "
             f"{'Pass a longer warmup' if nested else 'Run longer'}; if it stays, look for several "
             "modes or an improper posterior.",
         )

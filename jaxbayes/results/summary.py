@@ -88,6 +88,7 @@ def summarise(
     convergence: diagnostics.Convergence | None,
     weights: np.ndarray | None,
     interval: float,
+    superchains: int | None = None,
 ) -> Summary:
     """Moments and quantiles, with diagnostics for chains or the ESS of normalised `weights`.
 
@@ -100,7 +101,7 @@ def summarise(
         moments = np.concatenate([_moments(block, weights, levels) for block in blocks], 1)
         table = dict(zip(headings, moments, strict=True))
         if convergence is not None:
-            ess = np.concatenate([diagnostics.ess_mean(block) for block in blocks])
+            ess = np.concatenate([diagnostics.ess_mean(block, superchains) for block in blocks])
             table["mcse"] = table["sd"] / np.sqrt(ess)
             table |= {c: getattr(convergence, c) for c in ("ess_bulk", "ess_tail", "rhat")}
         elif weights is not None:

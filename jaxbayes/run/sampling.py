@@ -21,9 +21,10 @@ from jaxbayes.core.trees import PyTree, children, named_leaves, size_of, take
 from jaxbayes.kernels import nuts
 from jaxbayes.kernels.contract import Kernel, KernelLike, Wrapped, as_kernel
 from jaxbayes.kernels.program import Job
+from jaxbayes.kernels.reach import reach_problems
+from jaxbayes.results import diagnostics
 from jaxbayes.results.derived import FUNCTIONS, Annotations, Derived
 from jaxbayes.results.fit import Fit, Restart, diagnosed
-from jaxbayes.results.diagnostics import groupings
 from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.parameters import passed_through
 from jaxbayes.results.problems import Problem
@@ -130,6 +131,7 @@ def sample(
     settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
     settings |= {"reparameterize": bool(reparameterize), "restart": bool(restart)}
     superchains = next(iter(groupings := groupings(chains)), None)
+    superchains = next(iter(groupings := diagnostics.groupings(chains)), None)
     start = functools.partial(scattered_states, words, superchains or chains)
     if starts is not None:
         points = given_starts.checked(starts, job, words, superchains or chains)
@@ -337,7 +339,10 @@ def _fit(
     fit = annotations.add_to(fit, derived)
     thinned = loop.thin > 1 and fit.method in ("nuts", "hmc")
     momenta = Layout.of(job.position, job.supports).size if thinned else None
-    found = _run_problems(fit, loop, job, goal)
+    last = loop.program.positions(take(moment.states, np.arange(few := min(4, len(loop.seeds)))))
+    positions = [take(last, chain) for chain in range(few)]
+    found = [*_run_problems(fit, loop, job, goal)]
+    found += reach_problems(run.kernel, job, loop.program.evaluate, positions)
     return diagnosed(fit, found, sampled=not callable(keep), momenta=momenta)
 
 

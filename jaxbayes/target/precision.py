@@ -24,7 +24,7 @@ def check_narrowing(array: Any, name: str) -> None:
     """
     if float_dtype() != np.float32 or not is_readable(array) or np.size(array) < 2:
         return
-    if np.result_type(array) not in (np.float32, np.float64):
+    if getattr(array, "dtype", None) not in (np.float32, np.float64):
         return
     columns = np.asarray(array).squeeze()
     columns = columns.reshape(len(columns), -1)

@@ -170,6 +170,10 @@ ENTRY_POINTS = {
     "smc": lambda m: jb.smc(KEY, m, propose, MODEL.log_prior, data=GROUPS),
     "importance": lambda m: jb.importance(KEY, m, propose, MODEL.log_prior, data=GROUPS),
     "evidence": lambda m: jb.evidence(KEY, m, FIT, data=GROUPS),
+    "pathfinder": lambda m: jb.pathfinder(KEY, m, EFFECTS, data=GROUPS),
+    "derived": lambda m: jb.sample(
+        KEY, m, EFFECTS, data=GROUPS - 1, derived=lambda a, g: {"b": a[g + 1]}
+    ),
     "mle": lambda m: jb.mle(MODEL, EFFECTS, data=GROUPS),
     "loo": lambda m: jb.loo(MODEL, FIT, data=GROUPS),
     "log_predictive": lambda m: jb.log_predictive(MODEL, FIT, GROUPS),
