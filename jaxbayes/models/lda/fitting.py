@@ -8,7 +8,9 @@ import numpy as np
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.keys import host_generator
 from jaxbayes.core.storage import PathLike
+from jaxbayes.core.trees import take
 from jaxbayes.models.common import labels, running
+from jaxbayes.models.lda import baseline
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
 from jaxbayes.models.lda.result import Fit
 from jaxbayes.models.lda.sweep import LEAST_PRIOR, MOST_PRIOR, State, as_alpha, gibbs
@@ -83,7 +85,10 @@ def fit(
         agreement = np.mean([labels.match(np.sqrt(best.word_topics), x)[1] for x in others], 0)
     shares = corpus.document_lengths @ best.document_topics
     order = np.argsort(-shares, kind="stable")
-    warn(problems)
+    last = take(run.states.position, int(log_joint.mean(1).argmax()))
+    tokens = corpus.documents, corpus.words, last["topics"]
+    scores = baseline.held_out_scores(*tokens, last["alpha"], float(last["eta"]))
+    warn(problems := problems + baseline.unigram_problems(scores, learn_alpha and learn_eta))
     return Fit(
         topic_words=np.ascontiguousarray(best.word_topics.T[order]),
         document_topics=best.document_topics[:, order],
