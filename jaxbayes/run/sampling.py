@@ -130,7 +130,6 @@ def sample(
     settings |= {"chains": chains, "draws": draws, "warmup": warmup, "thin": thin}
     settings |= {"target_ess": goal.ess, "target_rhat": goal.rhat, "max_draws": goal.most}
     settings |= {"reparameterize": bool(reparameterize), "restart": bool(restart)}
-    superchains = next(iter(groupings := groupings(chains)), None)
     superchains = next(iter(groupings := diagnostics.groupings(chains)), None)
     start = functools.partial(scattered_states, words, superchains or chains)
     if starts is not None:
@@ -338,7 +337,7 @@ def _fit(
     )
     fit = annotations.add_to(fit, derived)
     thinned = loop.thin > 1 and fit.method in ("nuts", "hmc")
-    momenta = Layout.of(job.position, job.supports).size if thinned else None
+    momenta = job.layout.size if thinned else None
     last = loop.program.positions(take(moment.states, np.arange(few := min(4, len(loop.seeds)))))
     positions = [take(last, chain) for chain in range(few)]
     found = [*_run_problems(fit, loop, job, goal)]

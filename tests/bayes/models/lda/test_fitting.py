@@ -10,7 +10,7 @@ from scipy import optimize, sparse
 
 import jaxbayes as jb
 from jaxbayes.models import lda
-from jaxbayes.models.lda import fitting
+from jaxbayes.models.lda import baseline, fitting
 
 KEY = jax.random.key(0)
 GENERATOR = np.random.default_rng(0)
@@ -47,6 +47,24 @@ def test_the_accelerators_blocks_recover_them_too(monkeypatch):
     monkeypatch.setattr(fitting, "gibbs", lambda **_: lda.gibbs(block_size=512))
     fit = lda.fit(KEY, TRAIN, 4, 100, 0.3, 0.05)
     assert abs(fit.topic_words[planted_order(fit)] - TOPICS).sum(1).max() < 0.12
+
+
+def test_topics_that_only_fit_noise_lose_to_the_unigram_model(fit):
+    noise = np.random.default_rng(1).multinomial(100, TOPICS.mean(0), 600) * TRAIN.any(1)[:, None]
+    with pytest.warns(jb.SamplingWarning, match="unigram.*learn_alpha=True and learn_eta=True"):
+        lost = lda.fit(KEY, noise, 4, 100, 0.01, 0.001, chains=2)
+    assert [problem.kind for problem in lost.problems] == ["unigram"] and not fit.problems
+
+
+def test_the_estimate_without_a_second_fit_is_near_the_held_out_perplexity():
+    generator = np.random.default_rng(2)
+    documents = np.repeat(np.arange(700), 100)
+    topics = np.concatenate([generator.choice(4, 100, p=shares) for shares in SHARES])
+    words = (generator.random(len(topics))[:, None] > TOPICS.cumsum(1)[topics]).sum(1)
+    alpha = np.array([0.2, 0.2, 0.5, 0.5])
+    tokens, ours, _ = baseline.held_out_scores(documents, words, topics, alpha, 0.05).sum(1)
+    exact = lda.perplexity(KEY, TOPICS, TEST, alpha=alpha)
+    assert np.exp(-ours / tokens) == pytest.approx(exact, rel=0.12)
 
 
 def test_priors_are_learned():
