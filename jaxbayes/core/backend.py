@@ -17,6 +17,12 @@ def on_cpu() -> bool:
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
+def default_devices() -> list[Any]:
+    """All of JAX's devices, or those that `jax.default_device` names."""
+    device = jax.default_device.value
+    return list(jax.devices(device)) if device is None or isinstance(device, str) else [device]
+
+
 def full_precision() -> Any:
     """A context for tracing a density: TF32 would round its products enough to bias a posterior."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")

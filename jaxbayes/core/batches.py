@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxbayes.core.compile import Program
 from jaxbayes.core.jaxprs import equations
-from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device, to_host
 
 BATCH_VALUES = 2**22
 """Elements in a batch's widest array: 16 MB in float32."""
@@ -67,11 +67,11 @@ def map_batches(function: Callable[[PyTree], PyTree], items: PyTree, size: int) 
     """`function` of each batch of `size` items, joined again as NumPy arrays."""
     count, first, results = count_of(items), 0, None
     for batch, real in padded(items, size):
-        values = function(batch)
+        values = to_host(function(batch))
         if not first:
             results = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), values)
         for result, part in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
-            result[first : first + real] = np.asarray(part)[:real]
+            result[first : first + real] = part[:real]
         first += real
     return results
 
@@ -85,6 +85,6 @@ def map_draws(program: Program, items: PyTree, *args: Any, size: int | None = No
 
     Calls with the same `size`, the most items in a batch, share one compiled program.
     """
-    args, vectorised = jax.device_put(args), Program(_vectorised, program)
+    args, vectorised = to_device(args), Program(_vectorised, program)
     size = even_size(size or count_of(items), batch_size(program, take(items, 0), *args))
     return map_batches(lambda batch: vectorised(batch, *args), items, size)

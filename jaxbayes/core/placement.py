@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxbayes.core import native
-from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.backend import default_devices, float_dtype
 from jaxbayes.core.compile import cached, signature
 from jaxbayes.core.native import Executable
 from jaxbayes.core.trees import PyTree, stack, take, to_host
@@ -32,11 +32,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def in_background(function: Callable[..., Any], *args: Any) -> Any:
-    """A future for `function(*args)`, run in this thread's precision."""
-    x64 = float_dtype() == np.float64
+    """A future for `function(*args)`, run with this thread's precision and default device."""
+    x64, device = float_dtype() == np.float64, jax.default_device.value
 
     def call() -> Any:
-        with jax.enable_x64(x64):
+        with jax.enable_x64(x64), jax.default_device(device):
             return function(*args)
 
     return _pool(os.getpid()).submit(call)
@@ -77,11 +77,15 @@ class Placement:
             mesh = leaf.sharding.mesh
             automatic = (AxisType.Auto,) * len(mesh.axis_names)
             return cls(chains, Mesh(mesh.devices, mesh.axis_names, axis_types=automatic), True)
-        devices = list(jax.devices() if devices is None else devices)
+        devices = list(default_devices() if devices is None else devices)
         if not devices:
             raise ValueError("devices is empty. Pass some of jax.devices(), or None for all.")
-        if len({device.process_index for device in devices}) == 1:
-            devices = devices[: -(-chains // -(-chains // len(devices)))]
+        # Every host takes part, with no more of its devices than shorten the run.
+        hosts: dict[int, list[Any]] = {}
+        for device in devices:
+            hosts.setdefault(device.process_index, []).append(device)
+        each = -(-chains // len(devices))
+        devices = [x for own in hosts.values() for x in own[: -(-chains // (each * len(hosts)))]]
         return cls(chains, mesh_of(devices, "chains"))
 
     @property

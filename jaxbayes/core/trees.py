@@ -127,12 +127,25 @@ def is_readable(array: Any) -> bool:
     return not is_key and getattr(array, "is_fully_addressable", True)
 
 
+def _gathered(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        from jax.experimental import multihost_utils
+
+        leaf = multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(leaf)
+
+
 def to_host(tree: PyTree) -> PyTree:
-    """NumPy arrays, from arrays that are local or replicated."""
+    """NumPy arrays. If one is split over hosts, all of them must make the call."""
     for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.Array):
+        if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
             leaf.copy_to_host_async()
-    return jax.tree.map(np.asarray, tree)
+    return jax.tree.map(_gathered, tree)
+
+
+def to_device(tree: PyTree) -> PyTree:
+    """JAX arrays. Those that are already stay where they are, which may be on several hosts."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
 
 
 def size_of(tree: PyTree) -> int:

@@ -13,7 +13,7 @@ from jaxbayes.core import weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.core.trees import Array, PyTree, to_device
 from jaxbayes.estimation.elbo import negative_elbo, spread
 from jaxbayes.estimation.gaussian import Gaussian, approximate_fit, evaluator
 from jaxbayes.estimation.large_data import LargeData
@@ -215,7 +215,7 @@ def variational(
     )
     if dense := family == "full_rank":
         _require_dense_size(start.size)
-    data = jax.device_put(data)
+    data = to_device(data)
     annotations = annotations_for(density, start, data, derived, dims, coords)
     guess, large = functools.partial(_first_guess, dense=dense), None
     if batch_size is not None:

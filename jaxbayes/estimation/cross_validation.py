@@ -11,7 +11,7 @@ import numpy as np
 from jaxbayes.core import batches, weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device, to_host
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.generative import bind_with, require_independent
 from jaxbayes.estimation.minibatch import same_values, take_rows
@@ -81,7 +81,7 @@ def _blocks(model: Model, fit: Fit, draws: PyTree, data: PyTree) -> Iterator[np.
     few = np.linspace(0, count - 1, 16).astype(int)
     expected, densities = batches.map_draws(program, take(draws, few), data, None)
     sources.check_same_posterior(fit, few, densities)
-    width, on_host = math.prod(shape[1:]), jax.device_get(data)
+    width, on_host = math.prod(shape[1:]), to_host(data)
     size = batches.even_size(shape[0], max(1, _HELD // (count * width)))
     for rows, real in batches.padded_ranges(0, shape[0], size):
         start, kept = rows[0] * width, real * width
@@ -136,7 +136,7 @@ def loo(model: Model, fit: Fit, *, data: PyTree = None) -> Loo:
         raise TypeError(f"loo needs a Fit, as sample returns, but it got {type(fit).__name__}.")
     model, fit, data = bind_with(model, fit, data, aliased=True)
     require_independent(model, "loo")
-    data = jax.device_put(prepare_data(data))
+    data = to_device(prepare_data(data))
     draws, log_weights, _ = sources.parameters_of(fit, "loo")
     first, count = take(draws, 0), count_of(draws)
     if count < 100:

@@ -13,7 +13,7 @@ from jaxbayes.core import weights
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.keys import host_generator
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree, take
+from jaxbayes.core.trees import Array, PyTree, take, to_device
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.approximate import fit_at_mode
 from jaxbayes.estimation.bridge import bridge
@@ -157,7 +157,7 @@ def evidence(
             'fit.estimates["elbo"] is just below the log evidence.'
         )
     model, fit, data = bind_with(model, fit, data, aliased=True)
-    generator, data = host_generator(key), jax.device_put(prepare_data(data))
+    generator, data = host_generator(key), to_device(prepare_data(data))
     draws, log_weights, shape = sources.parameters_of(fit, "evidence")
     first = take(draws, 0)
     sources.check_belongs(model, first, data)

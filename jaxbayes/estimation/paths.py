@@ -3,13 +3,12 @@
 import contextlib
 import functools
 
-import jax
 import numpy as np
 
 from jaxbayes.core import weights
 from jaxbayes.core.keys import host_generator
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree
+from jaxbayes.core.trees import Array, PyTree, to_device
 from jaxbayes.estimation.approximate import annotations_for
 from jaxbayes.estimation.gaussian import checked_fit, evaluator
 from jaxbayes.estimation.lbfgs import Point, descend
@@ -165,7 +164,7 @@ def pathfinder(
         model, init, data, supports, jacobian=True, caller="pathfinder"
     )
     annotations = annotations_for(density, start, data, derived, dims, coords)
-    search = _Paths(generator, density, start, jax.device_put(data))
+    search = _Paths(generator, density, start, to_device(data))
     if not search.usable(start):
         density.refuse_start(start, data)
         raise ValueError("The gradient is not finite at init. Start further from the bounds.")

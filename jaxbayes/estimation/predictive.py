@@ -13,7 +13,7 @@ from jaxbayes.core import batches, weights
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
-from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device, to_host
 from jaxbayes.estimation import sources
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.generative import bind_with, require_independent
@@ -63,7 +63,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
     require_model(model, "log_predictive")
     model, fit_or_estimate, new_data = bind_with(model, fit_or_estimate, new_data, aliased=False)
     require_independent(model, "log_predictive")
-    data = jax.device_put(prepare_data(new_data))
+    data = to_device(prepare_data(new_data))
     if isinstance(fit_or_estimate, Estimate) and fit_or_estimate.method == "mle":
         model = with_prior(model, no_prior)
     program = Program(pointwise, model.log_likelihood)
@@ -74,7 +74,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
             return result
         sources.check_supports(model, batches.pooled(params, 0))
         warn(sources.unread_parameters(model, params, data))
-        return _defined(np.array(result))
+        return _defined(np.array(to_host(result)))
 
     draws = sources.draws_for(model, fit_or_estimate, data)
     first, count = take(draws.values, 0), count_of(draws.values)
@@ -91,7 +91,7 @@ def log_predictive(model: Model, fit_or_estimate: Fit | Estimate, new_data: PyTr
         shares[real:] = -np.inf
         # Waiting keeps batches from queueing up, each with its own memory.
         state = jax.block_until_ready(accumulate(state, batch, shares, data))
-    peak, total = jax.device_get(state)
+    peak, total = to_host(state)
     with np.errstate(divide="ignore"):
         return _defined(peak + np.log(total))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core.compile import Program
-from jaxbayes.core.trees import Array, PyTree, namespace
+from jaxbayes.core.trees import Array, PyTree, namespace, to_device
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.estimation.minibatch import Minibatches
 from jaxbayes.estimation.objective import HostObjective, Objective
@@ -181,7 +181,7 @@ def find_mode(
 ) -> tuple[Estimate, Optimum]:
     """Run the search. Outside `jit` and `vmap` the results are NumPy, and a bad start raises."""
     density = search.minibatches or search.density
-    objective = HostObjective(density, search.density.layout, start, jax.device_put(data))
+    objective = HostObjective(density, search.density.layout, start, to_device(data))
     if objective.is_traced(start, key):
         return Program(_find_traced, search)(start, data, key)
     with np.errstate(all="ignore"):

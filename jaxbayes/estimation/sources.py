@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core import batches
+from jaxbayes.core.compile import fresh_jaxpr
 from jaxbayes.core.trees import Array, PyTree, named_leaves, take
 from jaxbayes.estimation.estimate import Estimate
 from jaxbayes.results import parameters
@@ -104,9 +105,9 @@ def check_supports(model: Model, draws: PyTree) -> None:
 
 def unread_parameters(model: LogDensity, position: PyTree, data: PyTree) -> list[Problem]:
     """A parameter that neither the prior nor the likelihood reads belongs to another model."""
-    jaxpr = jax.make_jaxpr(Target(model, data).inside)(position).jaxpr
+    jaxpr = fresh_jaxpr(lambda p, d: Target(model, d).inside(p), position, data)[0].jaxpr
     read = {id(v) for inputs in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for v in inputs}
-    pairs = zip(named_leaves(position), jaxpr.invars, strict=True)
+    pairs = zip(named_leaves(position), jaxpr.invars, strict=False)
     if unread := ", ".join(f'"{name}"' for name, variable in pairs if id(variable) not in read):
         message = f"The model never reads {unread}, so the fit may be from another model."
         return [Problem("other_model", message)]

@@ -12,7 +12,7 @@ from jaxbayes.core import batches
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import typed_key
-from jaxbayes.core.trees import Array, PyTree, take
+from jaxbayes.core.trees import Array, PyTree, take, to_device
 from jaxbayes.core.weights import normalise
 from jaxbayes.results.fit import Fit
 from jaxbayes.target import prepare_data
@@ -105,7 +105,7 @@ def _average(
     groups: int | None,
 ) -> Expectation:
     """Average over `count` items, which are independent or form `groups` independent runs."""
-    args = jax.device_put(args)
+    args = to_device(args)
     example = take(items(np.zeros(1, int)), 0)
     shapes, structure = jax.tree.flatten(program.eval_shape(example, *args))
     edges = np.linspace(0, count, (groups or 1) + 1).round().astype(int)

@@ -14,7 +14,7 @@ from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree, take
+from jaxbayes.core.trees import Array, PyTree, take, to_device
 from jaxbayes.results.fit import Fit
 from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Model, Target, prepare_data
@@ -55,7 +55,7 @@ class _Proposals:
         data: PyTree,
         supports: PyTree,
     ) -> None:
-        self.args = typed_key(key), jax.device_put(prepare_data(data))
+        self.args = typed_key(key), to_device(prepare_data(data))
         position = Program(propose).eval_shape(self.args[0])
         check_density(logdensity, position, self.args[1])
         if isinstance(logdensity, Model):

@@ -17,7 +17,7 @@ from jaxbayes.core import batches, weights
 from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.problems import lists_early_problems
-from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device
 from jaxbayes.kernels import Kernel, hmc
 from jaxbayes.kernels.contract import KernelLike, as_kernel
 from jaxbayes.montecarlo.population import Population
@@ -275,7 +275,7 @@ def smc(
         propose = model.draw_prior
     if not callable(propose):
         raise TypeError(f"smc needs a function propose(key), but it got {propose!r:.60}.")
-    data = jax.device_put(prepare_data(data))
+    data = to_device(prepare_data(data))
     path, positions = from_proposal(key, model, propose, log_proposal, data, supports, count)
     kernel.validate(take(positions, 0), path((0.0, data)).supports)
     annotations = Annotations(model, take(positions, 0), data, None, None, None)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxbayes.core.backend import default_devices
 from jaxbayes.core.placement import mesh_of, put
 from jaxbayes.core.trees import PyTree, named_leaves
 from jaxbayes.target import prepare_data
@@ -17,7 +18,7 @@ def shard(data: PyTree, *, devices: Sequence[Any] | None = None) -> PyTree:
     The arrays with the most rows are split, and the others are copied to every device. Pass the
     result as `data=`. Arrays that you have sharded yourself work in the same way.
     """
-    data, mesh = prepare_data(data, allow_nan=True), mesh_of(devices or jax.devices(), "rows")
+    data, mesh = prepare_data(data, allow_nan=True), mesh_of(devices or default_devices(), "rows")
     rows = max((len(leaf) for leaf in named_leaves(data).values() if leaf.ndim), default=0)
     if not rows or rows % mesh.size:
         raise ValueError(

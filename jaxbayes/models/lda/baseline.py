@@ -126,7 +126,7 @@ def held_out_scores(
 
 
 def unigram_problems(scores: np.ndarray, learned: bool) -> list[Problem]:
-    """A problem unless the topics gain at least 1%. The estimate is good to about 5%."""
+    """A problem unless the topics gain at least 1%."""
     tokens, *chances = scores.sum(1)
     ours, unigram = np.exp(-np.array(chances) / max(tokens, 1))
     if tokens < _LEAST_TOKENS or ours < 0.99 * unigram:

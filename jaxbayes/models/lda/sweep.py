@@ -82,7 +82,7 @@ class Gibbs(Kernel):
         arguments = noise, corpus, topics, counts, priors
         if self.block_size is None and on_cpu():
             return tokens.in_turn(*arguments, exact=exact, frozen=frozen)
-        size = self.block_size or (1 if exact else min(8192, max(1, topics.size // 128)))
+        size = self.block_size or (1 if self.exact else min(8192, max(1, topics.size // 128)))
         return tokens.in_blocks(*arguments, block_size=size, frozen=frozen)
 
     def _learn(self, corpus: Corpus, counts: Counts, alpha: Array, eta: Array) -> tuple:
@@ -120,7 +120,7 @@ def gibbs(
     It needs the data and the position that `prepare` returns.
 
     Args:
-        exact: Whether to forgo every short cut. By default only small corpora do.
+        exact: Whether to forgo every short cut. By default only small corpora on a CPU do.
         block_size: Draw this many tokens at once, from the same counts. By default a CPU draws
             them in turn, and an accelerator draws a 128th of the corpus, up to 8,192.
         learn_alpha, learn_eta: Every tenth sweep, move that prior towards its maximum likelihood

@@ -66,6 +66,7 @@ def test_a_missing_hastings_term_is_caught():
     assert broken.p_value < 1e-10 and "FAILED" in repr(broken) and "mean of sd" in repr(broken)
 
 
+@pytest.mark.slow
 def test_a_stale_cached_density_is_caught():
     assert check(TwoBlocks(refresh=True))
     broken = check(TwoBlocks(refresh=False))
@@ -77,6 +78,7 @@ def without_jacobian():
     return replace(MODEL, log_prior=lambda p: MODEL.log_prior(p) - jnp.log(p["sd"]))
 
 
+@pytest.mark.slow
 def test_a_dropped_jacobian_is_caught():
     assert check(kernels.random_walk(step_size=0.7))
     assert check(kernels.random_walk(step_size=0.7), without_jacobian()).p_value < 1e-10

@@ -64,10 +64,9 @@ def test_discrete_and_constrained_blocks_match_quadrature(monkeypatch):
 
 
 def test_a_kernel_that_does_not_move_is_reported():
+    kernel = kernels.metropolis_hastings(lambda key, x: x)
     with pytest.warns(jb.SamplingWarning):
-        fit = jb.smc(
-            KEY, mixture, *WIDE, kernel=kernels.metropolis_hastings(lambda key, x: x), draws=200
-        )
+        fit = jb.smc(KEY, mixture, *WIDE, kernel=kernel, draws=200, steps=3)
     assert "stuck" in [problem.kind for problem in fit.problems]
 
 

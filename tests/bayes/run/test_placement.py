@@ -110,6 +110,14 @@ location = lambda mu, y: -((y - mu) ** 2).sum() / 2
 key = jax.random.key(0)
 jb.sample(key, location, 0, data=y, checkpoint=f"{folder}/run").save(f"{folder}/chains{number}")
 jb.sample(key, location, 0, data=jb.shard(y), draws=500).save(f"{folder}/rows{number}")
+model, rows = jb.Model(lambda mu: 0.0, lambda mu, y: -((y - mu) ** 2) / 2), jb.shard(y)
+fit, estimate = jb.load(f"{folder}/rows{number}"), jb.mle(model, 0, data=rows)
+assert abs(estimate.params - y.mean()) < 0.01
+assert abs(jb.loo(model, fit, data=rows).elpd - jb.loo(model, fit, data=y).elpd) < 0.01
+for source in (fit, estimate):
+    assert np.allclose(*(jb.log_predictive(model, source, x) for x in (rows, y)), atol=1e-4)
+from jaxbayes.core.placement import Placement
+assert [x.process_index for x in Placement.choose(1, None, None).mesh.devices] == [0, 1]
 """
 
 

@@ -64,7 +64,7 @@ def from_the_model(size):
     return position, ratings, data
 
 
-@pytest.mark.parametrize("planted", [False, True])
+@pytest.mark.parametrize("planted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gewekes_joint_test_passes_and_catches_a_wrong_wishart(
     run_each, largest_drift, monkeypatch, planted
 ):

@@ -128,6 +128,7 @@ def misplaced(known, found):
     return len(known) - table[optimize.linear_sum_assignment(table, maximize=True)].sum()
 
 
+@pytest.mark.slow
 def test_the_original_model_finds_sampsons_factions(shared):
     found = groups_found(shared, "sampson", num_groups=3, directed=True, link="bernoulli")
     assert misplaced(*found) <= 1

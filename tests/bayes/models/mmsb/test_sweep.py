@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 DIRECTED = Form(directed=True, assortative=False, degree_corrected=True, link="poisson")
 FORMS = [
     DIRECTED,
-    Form(directed=False, assortative=True, degree_corrected=False, link="poisson"),
+    pytest.param(Form(False, True, False, "poisson"), marks=pytest.mark.slow),
     Form(directed=True, assortative=False, degree_corrected=False, link="bernoulli"),
     pytest.param(Form(False, False, True, "poisson"), marks=pytest.mark.slow),
     pytest.param(Form(False, True, False, "bernoulli"), marks=pytest.mark.slow),
@@ -77,6 +77,7 @@ def test_gewekes_joint_test(form, run_each, largest_drift):
     assert drift_of(form, run_each, largest_drift) < 4.5
 
 
+@pytest.mark.slow
 def test_gewekes_test_catches_a_missing_hastings_term(run_each, largest_drift, monkeypatch):
     propose = nodes._propose
 
