@@ -11,7 +11,8 @@ from typing import ParamSpec, TypeVar
 
 from jaxbayes.core.trees import printable
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _EARLY: ContextVar[list["Problem"]] = ContextVar("early_problems")
 
 

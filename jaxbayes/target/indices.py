@@ -20,7 +20,7 @@ from jax.extend import core, source_info_util
 
 from jaxbayes.core import primitives
 from jaxbayes.core.primitives import MOVES, READS, WRITES, Access, aligned, shifted
-from jaxbayes.core.trees import is_readable, printable
+from jaxbayes.core.trees import Array, is_readable, printable
 
 _MOST_VALUES = 2**24
 """Over all the steps of a loop. An array that would be larger is left unknown."""
@@ -40,7 +40,8 @@ class Value:
     """For each element, the number of a fault that it depends on, or 0."""
 
     @functools.cached_property
-    def known(self) -> np.ndarray | None:
+    def known(self) -> Array:
+        """Its values, or None."""
         return None if self.varies else self.compute()
 
     @classmethod
@@ -62,7 +63,7 @@ class Value:
 class Fault(NamedTuple):
     """One value of an index, out of range in one place."""
 
-    index: int
+    value: int
     size: int
     operand: frozenset[str]
     sources: frozenset[str]
@@ -135,7 +136,7 @@ class Reader:
         sources = [(name.strip(), np.asarray(self.inputs[name])) for name in names]
         origins = [f"{n}, which runs from {np.min(x)} to {np.max(x)}" for n, x in sources[:3]]
         return (
-            f"An index is out of range: it is {fault.index}, but that axis of "
+            f"An index is out of range: it is {fault.value}, but that axis of "
             f"{array} has size {fault.size}, and JAX would go on without an error. "
             + f"The index comes from {', and '.join(origins)}. "
             * bool(origins)
@@ -182,7 +183,7 @@ class Reader:
         return self._primitive(equation, inputs)
 
     def _primitive(self, equation: Any, inputs: list[Value]) -> list[Value]:
-        name, outputs, cache = equation.primitive.name, equation.outvars, []
+        name, outputs, cache = equation.primitive.name, equation.outvars, list[Any]()
 
         def compute(number: int) -> np.ndarray | None:
             if not cache:
@@ -401,7 +402,7 @@ def _written(name: str, access: Access, before: np.ndarray, updates: np.ndarray)
     """The marks of an array after a scatter, which drops what is out of range."""
     steps = max(map(len, (before, updates, *access.starts.values())))
     after = np.broadcast_to(before, (steps, *access.shape)).copy()
-    inside = ~functools.reduce(np.logical_or, map(access.outside, access.starts), np.False_)
+    inside: Array = ~np.any([access.outside(axis) for axis in access.starts], 0)
     inside, updates, *places = np.broadcast_arrays(inside, updates, *access.places(steps))
     where = tuple(x[inside] for x in places)
     if name == "scatter":

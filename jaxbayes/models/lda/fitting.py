@@ -8,7 +8,7 @@ import numpy as np
 from jaxbayes.core.backend import float_dtype
 from jaxbayes.core.keys import host_generator
 from jaxbayes.core.storage import PathLike
-from jaxbayes.core.trees import take
+from jaxbayes.core.trees import take, to_host
 from jaxbayes.models.common import labels, running
 from jaxbayes.models.lda import baseline
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
@@ -86,7 +86,7 @@ def fit(
     shares = corpus.document_lengths @ best.document_topics
     order = np.argsort(-shares, kind="stable")
     last = take(run.states.position, int(log_joint.mean(1).argmax()))
-    tokens = corpus.documents, corpus.words, last["topics"]
+    tokens = to_host((corpus.documents, corpus.words, last["topics"]))
     scores = baseline.held_out_scores(*tokens, last["alpha"], float(last["eta"]))
     warn(problems := problems + baseline.unigram_problems(scores, learn_alpha and learn_eta))
     return Fit(
