@@ -234,10 +234,12 @@ class Reader:
 
         Any other index out of range there is the usual way to leave a row out.
         """
-        arrays = [index.known, *(self.inputs[name] for name in index.sources)]
-        if len(arrays) != 2 or arrays[0] is None or not is_readable(arrays[1]) or size < 2:
+        given = self.inputs[min(index.sources)] if len(index.sources) == 1 else None
+        if given is None or index.known is None or not is_readable(given) or size < 2:
             return None
-        if not all(np.size(x) and (np.min(x), np.max(x)) == (1, size) for x in arrays):
+        # JAX's own functions drop rows by computed indices, so only the user's codes count.
+        codes = index.known.ravel()
+        if not np.array_equal(codes, np.ravel(given)) or (codes.min(), codes.max()) != (1, size):
             return None
         named = operand.sources if operand else frozenset[str]()
         self.faults.append(Fault(size, size, named, index.sources, tuple(self._calls), False))

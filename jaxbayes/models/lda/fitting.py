@@ -86,8 +86,10 @@ def fit(
     shares = corpus.document_lengths @ best.document_topics
     order = np.argsort(-shares, kind="stable")
     last = take(run.states.position, int(log_joint.mean(1).argmax()))
-    tokens = to_host((corpus.documents, corpus.words, last["topics"]))
-    scores = baseline.held_out_scores(*tokens, last["alpha"], float(last["eta"]))
+    documents, words_used = to_host((corpus.documents, corpus.words))
+    scores = baseline.held_out_scores(
+        documents, words_used, last["topics"], last["alpha"], float(last["eta"])
+    )
     warn(problems := problems + baseline.unigram_problems(scores, learn_alpha and learn_eta))
     return Fit(
         topic_words=np.ascontiguousarray(best.word_topics.T[order]),
