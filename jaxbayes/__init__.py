@@ -33,6 +33,8 @@ from jaxbayes.kernels import (
     nuts,
     random_walk,
     repeat,
+    sghmc,
+    sgld,
     slice_sampler,
     to_blackjax,
 )
@@ -129,6 +131,8 @@ __all__ = [
     "resample",
     "run_chains",
     "sample",
+    "sghmc",
+    "sgld",
     "shard",
     "simplex",
     "simulate",

@@ -13,6 +13,7 @@ from jaxbayes.kernels.metropolis_hastings import metropolis_hastings
 from jaxbayes.kernels.no_u_turn import nuts
 from jaxbayes.kernels.random_walk import random_walk
 from jaxbayes.kernels.slice_sampler import slice_sampler
+from jaxbayes.kernels.stochastic_gradient import sghmc, sgld
 
 __all__ = [
     "Kernel",
@@ -29,6 +30,8 @@ __all__ = [
     "nuts",
     "random_walk",
     "repeat",
+    "sghmc",
+    "sgld",
     "slice_sampler",
     "to_blackjax",
 ]
