@@ -1,4 +1,4 @@
-"""BERT (Devlin et al., 2019), with a head and low-rank adapters to make Bayesian."""
+"""BERT (Devlin et al., 2019) and its kin, with a head and low-rank adapters to make Bayesian."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxbayes.nn.architectures import checkpoints, sequences
-from jaxbayes.nn.architectures.tokenizer import Tokenizer
+from jaxbayes.nn.architectures.tokenizer import NO_TOKENIZER, Tokenizer
 from jaxbayes.nn.network import Pretrained
 from jaxbayes.target.inputs import whole_number
 
@@ -40,9 +40,11 @@ def _norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
 class Bert(nnx.Module):
     """The BERT encoder. The defaults are those of BERT-base. It has no dropout and no pooler.
 
-    >>> bert = Bert(100, width=8, layers=1, heads=2, inner_width=16, rngs=nnx.Rngs(0))
-    >>> bert(jnp.array([[1, 5, 2, 0]]), jnp.array([[1, 1, 1, 0]])).shape
-    (1, 4, 8)
+    DistilBERT has `token_types=0`. RoBERTa has a `padding_id`, after which it counts positions.
+
+    >>> ids, mask = jnp.array([[1, 5, 2, 0]]), jnp.array([[1, 1, 1, 0]])
+    >>> jax.eval_shape(lambda: Bert(layers=1, rngs=nnx.Rngs(0))(ids, mask)).shape
+    (1, 4, 768)
     """
 
     def __init__(
@@ -56,33 +58,38 @@ class Bert(nnx.Module):
         max_length: int = 512,
         token_types: int = 2,
         epsilon: float = 1e-12,
+        padding_id: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if whole_number("width", width) % whole_number("heads", heads):
             raise ValueError(f"width must be a multiple of heads, but they are {width}, {heads}.")
         self.vocabulary_size, self.width, self.max_length = vocabulary_size, width, max_length
         self.words = nnx.Embed(vocabulary_size, width, rngs=rngs)
-        self.positions = nnx.Embed(max_length, width, rngs=rngs)
-        self.types = nnx.Embed(token_types, width, rngs=rngs)
+        self.padding_id, self.token_types = padding_id, token_types
+        reserved = 0 if padding_id is None else padding_id + 1
+        self.positions = nnx.Embed(reserved + max_length, width, rngs=rngs)
+        if token_types:
+            self.types = nnx.Embed(token_types, width, rngs=rngs)
         self.norm = _norm(width, epsilon, rngs)
         self.layers = nnx.List(
             [_Layer(width, heads, inner_width, epsilon, rngs) for _ in range(layers)]
         )
-        self._tokenizer: Tokenizer | None = None
+        self._tokenizer: Tokenizer | str = NO_TOKENIZER
 
     @classmethod
     def from_pretrained(
         cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
     ) -> "Bert":
-        """Read a Hugging Face model, or a folder with `config.json` and safetensors weights.
+        """Read a BERT, DistilBERT or RoBERTa model from the Hugging Face Hub, or from a folder
+        with `config.json` and safetensors weights.
 
         `nn.fit` keeps these weights fixed unless `bayesian` names them.
         """
         source = checkpoints.Source(name_or_folder, revision)
-        settings = checkpoints.read_settings(source)
+        model_type, settings = checkpoints.read_settings(source)
         graph, state = nnx.split(nnx.eval_shape(lambda: cls(**settings, rngs=nnx.Rngs(0))))
         shapes = {path: variable.shape for path, variable in nnx.to_flat_state(state)}
-        weights = checkpoints.read_weights(source, shapes)
+        weights = checkpoints.read_weights(source, model_type, shapes)
         flat = [(path, Pretrained(jnp.asarray(weights.pop(path)))) for path in shapes]
         bert = nnx.merge(graph, nnx.from_flat_state(flat))
         bert._tokenizer = Tokenizer.read(source)
@@ -95,18 +102,16 @@ class Bert(nnx.Module):
         max_length: int | None = None,
         truncate: bool = False,
     ) -> tuple[np.ndarray, ...]:
-        """(input_ids, attention_mask), and token types too for pairs of texts.
+        """(input_ids, attention_mask), and for pairs of texts any token types too.
 
         A text beyond `max_length` tokens, by default the model's limit, is an error unless
         `truncate` is true.
         """
-        if self._tokenizer is None:
-            raise ValueError(
-                "This model has no tokenizer. Read it with Bert.from_pretrained, from a source "
-                "that has tokenizer.json or vocab.txt. Offline, one must be in the Hub's cache."
-            )
+        if isinstance(self._tokenizer, str):
+            raise ValueError(self._tokenizer)
         limit = self.max_length if max_length is None else whole_number("max_length", max_length, 3)
-        return self._tokenizer(texts, min(limit, self.max_length), truncate)
+        limit, padding_id = min(limit, self.max_length), self.padding_id or 0
+        return self._tokenizer(texts, limit, truncate, padding_id)[: 2 + (self.token_types > 1)]
 
     def _check_inputs(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
@@ -116,7 +121,7 @@ class Bert(nnx.Module):
             input_ids, attention_mask, tokens=self.vocabulary_size, max_length=self.max_length
         )
         if token_type_ids is not None:
-            types = self.types.num_embeddings
+            types = max(self.token_types, 1)
             sequences.check_sequences(token_type_ids, attention_mask, tokens=types)
 
     def __call__(
@@ -125,11 +130,20 @@ class Bert(nnx.Module):
         """The last hidden states, (rows, steps, width)."""
         self._check_inputs(input_ids, attention_mask, token_type_ids)
         ids, mask = sequences.without_padding(input_ids, attention_mask)
-        types = jnp.zeros_like(ids) if token_type_ids is None else token_type_ids * mask
-        # Padding after the text keeps its own positions, so that even its states match others'.
-        places = jnp.arange(ids.shape[1])[None] - jnp.argmax(mask, axis=1, keepdims=True)
-        places = jnp.where(mask, sequences.positions(mask), jnp.maximum(places, 0))
-        x = self.norm(self.words(ids) + self.positions(places) + self.types(types))
+        if self.padding_id is None:
+            # Padding after the text keeps its own positions, so that even its states match others'.
+            places = jnp.arange(ids.shape[1])[None] - jnp.argmax(mask, axis=1, keepdims=True)
+            places = jnp.where(mask, sequences.positions(mask), jnp.maximum(places, 0))
+        else:
+            ids = jnp.where(mask, ids, self.padding_id)
+            counted = ids != self.padding_id
+            places = self.padding_id + counted * jnp.cumsum(counted, axis=1)
+        x = self.words(ids) + self.positions(places)
+        if self.token_types:
+            x += self.types(
+                jnp.zeros_like(ids) if token_type_ids is None else token_type_ids * mask
+            )
+        x = self.norm(x)
         for layer in self.layers:
             x = layer(x, mask)
         return x

@@ -1,4 +1,4 @@
-"""Reading BERT's settings and weights from the files that Hugging Face publishes."""
+"""Reading an encoder's settings and weights from the files that Hugging Face publishes."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import numpy as np
 from jaxbayes.core.extras import require
 from jaxbayes.target.inputs import whole_number
 
+_PREFIX = re.compile(r"^.*?(?=embeddings\.|(encoder|transformer)\.layer\.)")
 _SETTINGS = {
     "vocabulary_size": "vocab_size",
     "width": "hidden_size",
@@ -18,9 +19,15 @@ _SETTINGS = {
     "heads": "num_attention_heads",
     "inner_width": "intermediate_size",
     "max_length": "max_position_embeddings",
-    "token_types": "type_vocab_size",
 }
 _REQUIRED = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+_DISTILBERT_SETTINGS = {
+    "hidden_size": "dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "intermediate_size": "hidden_dim",
+    "hidden_act": "activation",
+}
 _MODULES = {
     "words": "embeddings.word_embeddings",
     "positions": "embeddings.position_embeddings",
@@ -34,6 +41,16 @@ _MODULES = {
     "expand": "intermediate.dense",
     "contract": "output.dense",
     "dense_norm": "output.LayerNorm",
+}
+_DISTILBERT_MODULES = _MODULES | {
+    "query": "attention.q_lin",
+    "key": "attention.k_lin",
+    "value": "attention.v_lin",
+    "combine": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "expand": "ffn.lin1",
+    "contract": "ffn.lin2",
+    "dense_norm": "output_layer_norm",
 }
 
 
@@ -96,50 +113,63 @@ class Source:
         return content
 
 
-def read_settings(source: Source) -> dict[str, Any]:
-    """The arguments of `Bert`."""
+def read_settings(source: Source) -> tuple[str, dict[str, Any]]:
+    """The model's type, and the arguments of `Bert`."""
     config = source.read_json("config.json")
     if config is None:
         source.confirm_absent("config.json")
         raise FileNotFoundError(f"{source.name} has no config.json. Give the model's own folder.")
-    if config.get("model_type", "bert") != "bert":
+    model_type = config.get("model_type", "bert")
+    if model_type not in ("bert", "distilbert", "roberta"):
         raise ValueError(
-            f'{source.name} is a "{config["model_type"]}" model, and Bert reads only the "bert" '
-            'architecture, such as "sentence-transformers/all-MiniLM-L6-v2".'
+            f'{source.name} is a "{model_type}" model, and Bert reads only the "bert", '
+            '"distilbert" and "roberta" architectures.'
         )
-    for name, value in _REQUIRED.items():
-        if config.get(name, value) != value:
+    renamed = _DISTILBERT_SETTINGS if model_type == "distilbert" else {}
+    for usual, value in _REQUIRED.items():
+        if config.get(name := renamed.get(usual, usual), value) != value:
             raise ValueError(
                 f"{source.name} has {name}={config[name]!r}, and Bert supports only {value!r}."
             )
-    settings: dict[str, Any] = {
-        ours: whole_number(f'"{theirs}" in the config.json of {source.name}', config.get(theirs))
-        for ours, theirs in _SETTINGS.items()
-    }
-    return settings | {"epsilon": float(config.get("layer_norm_eps", 1e-12))}
+
+    def number(usual: str, least: int = 1, default: int | None = None) -> int:
+        name = renamed.get(usual, usual)
+        where = f'"{name}" in the config.json of {source.name}'
+        return whole_number(where, config.get(name, default), least)
+
+    settings: dict[str, Any] = {ours: number(theirs) for ours, theirs in _SETTINGS.items()}
+    settings["token_types"] = 0 if model_type == "distilbert" else number("type_vocab_size")
+    if model_type == "roberta":
+        settings["padding_id"] = number("pad_token_id", least=0, default=1)
+        settings["max_length"] -= settings["padding_id"] + 1
+    return model_type, settings | {"epsilon": float(config.get("layer_norm_eps", 1e-12))}
 
 
-def stored_name(path: tuple[Any, ...]) -> str:
+def stored_name(path: tuple[Any, ...], model_type: str = "bert") -> str:
     """The name in a checkpoint of the weight at `path` in a `Bert`."""
-    prefix = f"encoder.layer.{path[1]}." if path[0] == "layers" else ""
-    return f"{prefix}{_MODULES[path[-2]]}.{'bias' if path[-1] == 'bias' else 'weight'}"
+    distilled = model_type == "distilbert"
+    stack, modules = ("transformer", _DISTILBERT_MODULES) if distilled else ("encoder", _MODULES)
+    prefix = f"{stack}.layer.{path[1]}." if path[0] == "layers" else ""
+    return f"{prefix}{modules[path[-2]]}.{'bias' if path[-1] == 'bias' else 'weight'}"
 
 
-def read_weights(source: Source, shapes: dict[Any, tuple[int, ...]]) -> dict[Any, np.ndarray]:
+def read_weights(
+    source: Source, model_type: str, shapes: dict[Any, tuple[int, ...]]
+) -> dict[Any, np.ndarray]:
     """A float32 array for each path of `shapes`. Task heads in the file are ignored."""
-    paths = {stored_name(path): path for path in shapes}
+    paths = {stored_name(path, model_type): path for path in shapes}
     safetensors = require("safetensors", extra="bert")
     weights = {}
     for file in _weight_files(source):
         try:
             with safetensors.safe_open(file, framework="numpy") as tensors:
                 for stored in tensors.keys():  # noqa: SIM118 (not a mapping)
-                    name = re.sub(r"^.*?(?=embeddings\.|encoder\.layer\.)", "", stored, count=1)
+                    name = _PREFIX.sub("", stored, count=1)
                     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
                     if name in paths:
                         array = tensors.get_tensor(stored).astype(np.float32, copy=False)
                         weights[paths[name]] = array.T if paths[name][-1] == "kernel" else array
-                    elif name.startswith("encoder.layer."):
+                    elif name.startswith(("encoder.layer.", "transformer.layer.")):
                         raise ValueError(
                             f"{file} holds {stored}, which config.json has no place for. "
                             "Use the config.json that came with these weights."
@@ -151,14 +181,14 @@ def read_weights(source: Source, shapes: dict[Any, tuple[int, ...]]) -> dict[Any
             ) from None
     if missing := [name for name, path in paths.items() if path not in weights]:
         raise ValueError(
-            f"{source.name} lacks {len(missing)} of BERT's {len(paths)} weights, such as "
+            f"{source.name} lacks {len(missing)} of the model's {len(paths)} weights, such as "
             f"{missing[0]}. It is incomplete, or of another architecture."
         )
     for path, array in weights.items():
         if array.shape != shapes[path] or not np.isfinite(array).all():
             raise ValueError(
-                f"{stored_name(path)} in {source.name} should be {shapes[path]} finite numbers, "
-                f"as config.json says, but it has shape {array.shape} or holds NaN."
+                f"{stored_name(path, model_type)} in {source.name} should be {shapes[path]} finite "
+                f"numbers, as config.json says, but it has shape {array.shape} or holds NaN."
             )
     return weights
 

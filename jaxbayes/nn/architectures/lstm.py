@@ -44,7 +44,8 @@ class LSTM(nnx.Module):
     is (rows, steps) ids below `in_features`. `mask` is 1 at real steps. `pooling` is "last",
     "mean", or None for an output at every step.
 
-    >>> LSTM(3, [16], 1, rngs=nnx.Rngs(0))(jnp.ones((2, 10, 3))).shape
+    >>> x = jnp.ones((2, 10, 3))
+    >>> jax.eval_shape(lambda: LSTM(3, [16], 1, rngs=nnx.Rngs(0))(x)).shape
     (2, 1)
     """
 

@@ -9,7 +9,12 @@ import numpy as np
 
 from jaxbayes.core.extras import require
 from jaxbayes.nn.architectures.checkpoints import Source
+from jaxbayes.nn.architectures.tokenizer_files import UnsupportedTokenizerError, read_definition
 
+NO_TOKENIZER = (
+    "This model has no tokenizer. Read it with Bert.from_pretrained, from a source that has "
+    "tokenizer.json, vocab.txt, or vocab.json and merges.txt. Offline, one must be in the cache."
+)
 _PAD_TO = 8  # so that batches of similar length share a compiled program
 
 
@@ -18,16 +23,25 @@ class Tokenizer:
     """Only text is held, so that a module with a tokenizer can be copied, hashed and compared."""
 
     definition: str = dataclasses.field(repr=False)
+    cut_from: str = "Right"
 
     @classmethod
-    def read(cls, source: Source) -> "Tokenizer | None":
-        definition = source.read_json("tokenizer.json") or _from_vocabulary(source)
-        if definition is None:
-            return None
+    def read(cls, source: Source) -> "Tokenizer | str":
+        """The tokenizer, or why there is none. The model can still take ids from elsewhere."""
+        try:
+            found = read_definition(source)
+        except UnsupportedTokenizerError as error:
+            return str(error)
+        if found is None:
+            return NO_TOKENIZER
+        definition, settings = found
         # A file may pad, and cut in silence, at a length of its own.
-        return cls(json.dumps(definition | {"padding": None, "truncation": None}))
+        text = json.dumps(definition | {"padding": None, "truncation": None})
+        return cls(text, "Left" if settings.get("truncation_side") == "left" else "Right")
 
-    def __call__(self, texts: Any, limit: int, truncate: bool) -> tuple[np.ndarray, ...]:
+    def __call__(
+        self, texts: Any, limit: int, truncate: bool, padding_id: int
+    ) -> tuple[np.ndarray, ...]:
         if isinstance(texts, str) or not len(texts := list(texts)):
             raise ValueError("texts must be a list of one or more strings, such as [text].")
         pairs = isinstance(texts[0], tuple | list)
@@ -38,7 +52,7 @@ class Tokenizer:
                     f"texts must be all strings or all pairs of strings, but item {row} is "
                     f"{text!r:.60}. Drop the missing texts."
                 )
-        encoder = _encoder(self.definition, limit if truncate else None)
+        encoder = _encoder(self.definition, limit if truncate else None, self.cut_from)
         encodings = encoder.encode_batch([tuple(t) if pairs else str(t) for t in texts])
         lengths = [len(encoding.ids) for encoding in encodings]
         if max(lengths) > limit:
@@ -48,6 +62,7 @@ class Tokenizer:
             )
         steps = min(limit, -(-max(lengths) // _PAD_TO) * _PAD_TO)
         ids, mask, types = np.zeros((3, len(texts), steps), np.int32)
+        ids += padding_id
         for row, (encoding, length) in enumerate(zip(encodings, lengths, strict=True)):
             ids[row, :length], types[row, :length] = encoding.ids, encoding.type_ids
             mask[row, :length] = 1
@@ -55,61 +70,14 @@ class Tokenizer:
 
 
 @functools.lru_cache(maxsize=4)
-def _encoder(definition: str, cut_at: int | None) -> Any:
+def _encoder(definition: str, cut_at: int | None, side: str) -> Any:
     """Settings go in through the JSON, which is the same in every version of `tokenizers`."""
     tokenizers = require("tokenizers", extra="bert")
     if cut_at is not None:
-        rule = {"max_length": cut_at, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+        rule = {"max_length": cut_at, "strategy": "LongestFirst", "direction": side, "stride": 0}
         definition = json.dumps(json.loads(definition) | {"truncation": rule})
     try:
         tokenizer = tokenizers.Tokenizer.from_str(definition)
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # versions before 1.0 raise nothing narrower
         raise ValueError(f"The model's tokenizer is damaged ({error}). Fetch it again.") from None
-
-
-def _from_vocabulary(source: Source) -> dict[str, Any] | None:
-    """BERT's standard WordPiece tokenizer, for an older checkpoint with only `vocab.txt`."""
-    if (path := source.find("vocab.txt")) is None:
-        return None
-    content = path.read_bytes()
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        lines = content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Download it again.") from None
-    vocabulary = {token.strip(" \t"): i for i, token in enumerate(lines) if token.strip(" \t")}
-    if missing := {"[CLS]", "[SEP]", "[UNK]"} - set(vocabulary):
-        raise ValueError(f"{path} lacks {sorted(missing)}, so it is not a BERT vocabulary.")
-    config = source.read_json("tokenizer_config.json") or {}
-    source.confirm_absent("tokenizer_config.json")  # The defaults would lowercase a cased model.
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    special = [t for t in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if t in vocabulary]
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": vocabulary[token], "content": token, "special": True, **flags}
-            for token in special
-        ],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-            "strip_accents": config.get("strip_accents"),
-            "lowercase": config.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "BertProcessing",
-            "cls": ["[CLS]", vocabulary["[CLS]"]],
-            "sep": ["[SEP]", vocabulary["[SEP]"]],
-        },
-        "decoder": None,
-        "model": {
-            "type": "WordPiece",
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": vocabulary,
-        },
-    }

@@ -34,8 +34,10 @@ class Transformer(nnx.Module):
     is (rows, steps) ids below `in_features`. `mask` is 1 at real steps. `pooling` is "mean",
     "last", or None for an output at every step, as a language model needs.
 
-    >>> model = Transformer(100, 2, tokens=True, width=16, layers=1, rngs=nnx.Rngs(0))
-    >>> model(jnp.array([[5, 7, 0]]), jnp.array([[1, 1, 0]])).shape
+    >>> ids, mask = jnp.array([[5, 7, 0]]), jnp.array([[1, 1, 0]])
+    >>> def logits():
+    ...     return Transformer(100, 2, tokens=True, layers=1, rngs=nnx.Rngs(0))(ids, mask)
+    >>> jax.eval_shape(logits).shape
     (1, 2)
     """
 

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 from jaxbayes import nn
+from tests.bayes.nn.modules import filled
 
 SMALL = {"width": 8, "layers": 1, "heads": 2, "max_length": 9}
 MODELS = {
@@ -19,7 +20,7 @@ MODELS = {
         nn.Bert(20, inner_width=8, **SMALL, rngs=r), 3, pooling="first", rngs=r
     ),
 }
-built = functools.cache(lambda name: MODELS[name](nnx.Rngs(0)))
+built = functools.cache(lambda name: filled(MODELS[name]))
 run = nnx.jit(lambda module, *inputs: module(*inputs))
 
 
@@ -39,7 +40,7 @@ def test_padding_never_changes_an_output(name):
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_only_an_encoder_sees_the_future(causal):
-    module = nn.Transformer(2, 1, causal=causal, pooling=None, **SMALL, rngs=nnx.Rngs(0))
+    module = filled(lambda r: nn.Transformer(2, 1, causal=causal, pooling=None, **SMALL, rngs=r))
     x = np.ones((2, 6, 2), np.float32)
     x[1, 4:] = -3
     outputs = np.asarray(run(module, x))
@@ -47,7 +48,7 @@ def test_only_an_encoder_sees_the_future(causal):
 
 
 def test_lstm_follows_the_textbook_equations():
-    module = nn.LSTM(2, [3], 1, rngs=nnx.Rngs(0))
+    module = filled(lambda rngs: nn.LSTM(2, [3], 1, rngs=rngs))
     x = np.random.default_rng(0).normal(size=(1, 5, 2)).astype(np.float32)
     layer, cell, state = module.layers[0], np.zeros(3), np.zeros(3)
     for step in x[0]:

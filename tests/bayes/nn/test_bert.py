@@ -14,8 +14,21 @@ from safetensors.numpy import load_file, save_file
 
 from jaxbayes import nn
 from jaxbayes.nn.architectures import checkpoints
+from tests.bayes.nn.modules import filled
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# The ids of "Héllo, World!" with its padding, and each token's first hidden unit, from
+# Transformers 5.27.1 on PyTorch.
+FROM_TRANSFORMERS = {
+    "distilbert/distilbert-base-uncased": (
+        [101, 7592, 1010, 2088, 999, 102, 0, 0],
+        [-0.19373, -0.09179, -0.34248, 0.22871, -0.24625, 0.93518, -0.04282, -0.053],
+    ),
+    "FacebookAI/roberta-base": (
+        [0, 725, 1140, 9905, 6, 623, 328, 2],
+        [-0.05856, -0.06759, 0.06394, -0.03278, 0.07287, 0.12046, -0.05566, -0.05162],
+    ),
+}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "film", "##s", "a"]
 CONFIG = {
     "model_type": "bert",
@@ -32,9 +45,9 @@ CONFIG = {
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     """A tiny model, and a folder that holds it as Hugging Face would."""
-    bert = nn.Bert(
-        len(WORDS), width=8, layers=2, heads=2, inner_width=16, max_length=12, rngs=nnx.Rngs(0)
-    )
+    sizes = {"width": 8, "layers": 2, "heads": 2, "inner_width": 16, "max_length": 12}
+    # Some random encoders this small give every text nearly the same states, but not this one.
+    bert = filled(lambda rngs: nn.Bert(len(WORDS), **sizes, rngs=rngs), seed=2)
     folder = tmp_path_factory.mktemp("bert")
     weights = {
         checkpoints.stored_name(path): np.ascontiguousarray(
@@ -86,6 +99,7 @@ def assert_same_weights(a, b):
         np.testing.assert_array_equal(x, y)
 
 
+@pytest.mark.slow
 def test_minilm_matches_onnx_runtime():
     onnxruntime = pytest.importorskip("onnxruntime")
     session = onnxruntime.InferenceSession(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
@@ -113,6 +127,77 @@ def test_bert_base_loads_and_fills_a_blank():
     state += head["transform.LayerNorm.beta"]
     logits = bert.words.embedding[...] @ state + head["bias"]
     assert logits.argmax() == bert.tokenize(["paris"])[0][0, 1]
+
+
+@pytest.mark.parametrize("model_type", ["distilbert", "roberta"])
+def test_other_encoders_compute_as_the_bert_that_they_equal(original, folder, model_type):
+    """DistilBERT has no token types, and RoBERTa skips the positions up to its padding id."""
+    weights = load_file(folder / "model.safetensors")
+    places, types = (f"embeddings.{name}_embeddings.weight" for name in ("position", "token_type"))
+    if model_type == "roberta":
+        weights[places] = np.pad(weights[places], [(2, 0), (0, 0)])
+        weights[types] = weights[types][:1]
+        config = CONFIG | {"max_position_embeddings": 14, "type_vocab_size": 1}
+    else:
+        weights[places] += weights.pop(types)[0]
+        paths = [
+            path for path, _ in nnx.to_flat_state(nnx.state(original[0])) if path[0] != "types"
+        ]
+        names = {checkpoints.stored_name(p): checkpoints.stored_name(p, model_type) for p in paths}
+        weights = {names[name]: array for name, array in weights.items()}
+        config = {"vocab_size": len(WORDS), "max_position_embeddings": 12}
+        config |= {"dim": 8, "n_layers": 2, "n_heads": 2, "hidden_dim": 16}
+    save_file({f"{model_type}.{k}": v for k, v in weights.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+    ids, run = np.array([[2, 4, 6, 3, 0]]), nnx.jit(lambda bert, ids: bert(ids, ids > 0)[:, :4])
+    bert = nn.Bert.from_pretrained(folder)
+    assert bert.max_length == 12
+    np.testing.assert_allclose(run(bert, ids), run(original[0], ids), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FROM_TRANSFORMERS)
+def test_published_encoders_match_transformers(name):
+    download(name, "model.safetensors")
+    bert, (ids, states) = nn.Bert.from_pretrained(name), FROM_TRANSFORMERS[name]
+    inputs = bert.tokenize(["Héllo, World!"])
+    assert inputs[0][0].tolist() == ids
+    ours = nnx.jit(nn.Bert.__call__)(bert, *inputs)
+    np.testing.assert_allclose(ours[0, :, 0], states, atol=1e-4, rtol=0)
+
+
+def ids_with(folder, text, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    ids, mask = nn.Bert.from_pretrained(folder).tokenize([text])
+    return ids[mask > 0][1:-1].tolist()
+
+
+def test_added_tokens_are_matched_whole(folder):
+    files = {"added_tokens": {"Noir": 9, "[E1]": 10}}
+    files["special_tokens_map"] = {"additional_special_tokens": ["[E1]"]}
+    assert ids_with(folder, "a NOIR[E1] film [e1]", **files) == [8, 9, 10, 6, 1, 1, 1]
+    listed = {"added_tokens_decoder": {"9": {"content": "Gem", "normalized": False}}}
+    assert ids_with(folder, "Gem gem", tokenizer_config=listed) == [9, 1]
+
+
+def test_the_settings_override_tokenizer_json(tiny, folder):
+    stored = json.loads(tiny._tokenizer.definition)
+    assert ids_with(folder, "Good good", tokenizer=stored) == [4, 4]
+    assert ids_with(folder, "Good good", tokenizer_config={"do_lower_case": False}) == [1, 4]
+
+
+def test_byte_pairs_are_read_from_their_two_files(folder):
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "a", "b", "Ġ", "ab", "Ġab", "<mask>"]
+    (folder / "merges.txt").write_text("#version: 0.2\na b\nĠ ab\n", "utf-8")
+    files = {"vocab": {token: number for number, token in enumerate(tokens)}}
+    files["tokenizer_config"] = {"tokenizer_class": "RobertaTokenizer"}
+    assert ids_with(folder, "ab ab b", **files) == [7, 8, 6, 5]
+
+
+def test_a_tokenizer_that_we_lack_is_refused(folder):
+    with pytest.raises(ValueError, match="needs a BertJapaneseTokenizer"):
+        ids_with(folder, "good", tokenizer_config={"tokenizer_class": "BertJapaneseTokenizer"})
 
 
 def test_prefixes_old_names_shards_and_task_heads_are_read(original, folder):
@@ -150,7 +235,7 @@ def test_files_saved_on_windows_read_the_same(folder, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "roberta"}, '"roberta" model'),
+        ({"model_type": "mpnet"}, '"mpnet" model'),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"num_hidden_layers": 3}, "lacks 16 of"),
         ({"num_hidden_layers": 1}, "has no place for"),
