@@ -24,7 +24,8 @@ NETWORKS = {
         WORDS, 2, tokens=True, width=WIDTH, layers=1, heads=2, rngs=rngs
     ),
 }
-METHODS = {"MAP": nn.MAP(), "MAP, stopped after 200 steps": nn.MAP(steps=200), "SGHMC": nn.SGHMC()}
+METHODS = {"MAP": nn.MAP(), "MAP, stopped after 200 steps": nn.MAP(steps=200)}
+METHODS |= {"SGHMC": nn.SGHMC(), "IVON": nn.IVON()}
 
 
 def read_sentences(path: Path) -> tuple[np.ndarray, np.ndarray]:

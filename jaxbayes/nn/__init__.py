@@ -10,14 +10,17 @@ from jaxbayes.nn.density import as_model
 from jaxbayes.nn.fitting import fit
 from jaxbayes.nn.methods.full_batch import MCLMC, NUTS
 from jaxbayes.nn.methods.laplace import Laplace
+from jaxbayes.nn.methods.online_newton import IVON
 from jaxbayes.nn.methods.optimization import MAP, Ensemble
 from jaxbayes.nn.methods.stochastic import SGHMC, SGLD
 from jaxbayes.nn.methods.variational import VI
+from jaxbayes.nn.optimizers import ivon, ivon_moments
 from jaxbayes.nn.posterior import Posterior, load
 from jaxbayes.nn.predictions import Classification, Regression
 from jaxbayes.nn.priors import Prior
 
 __all__ = [
+    "IVON",
     "LSTM",
     "MAP",
     "MCLMC",
@@ -37,6 +40,8 @@ __all__ = [
     "Transformer",
     "as_model",
     "fit",
+    "ivon",
+    "ivon_moments",
     "load",
     "metrics",
 ]

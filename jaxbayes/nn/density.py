@@ -8,8 +8,10 @@ import numpy as np
 from flax import nnx
 
 from jaxbayes.nn import inputs as reading
+from jaxbayes.nn.distributions import LogLikelihood
+from jaxbayes.nn.inputs import working
+from jaxbayes.nn.preparation import prepare
 from jaxbayes.nn.priors import LogPrior, Prior
-from jaxbayes.nn.task import prepare, working
 from jaxbayes.target import Model
 from jaxbayes.target.supports import positive
 
@@ -20,7 +22,7 @@ def as_model(
     module: nnx.Module,
     x: Any,
     y: Any,
-    likelihood: str = "gaussian",
+    likelihood: str | LogLikelihood = "gaussian",
     *,
     bayesian: Any = None,
     prior: Prior | LogPrior | None = None,
@@ -49,9 +51,15 @@ def as_model(
         noise=noise,
         standardize=standardize,
     )
+    if task.coding.classes is not None:
+        raise ValueError(
+            "A Model's data must be numbers. Number the labels first, with "
+            "np.unique(y, return_inverse=True)."
+        )
     objective, data, coding = task.objective, task.data._replace(rows=None), task.coding
     network, family = objective.forward.network, objective.likelihood
     learned, scale = family.noise == "learned", coding.target_units.scale
+    data_type = task.data.rows.targets.dtype
 
     def position(params: dict[str, Any]) -> jax.Array:
         weights = jnp.concatenate([jnp.ravel(params[leaf.name]) for leaf in network.weights])
@@ -75,15 +83,16 @@ def as_model(
         weights = network.unflatten(objective.weights(at, data))
         outputs = network(weights, data.fixed, jax.tree.unflatten(structure, arrays))
         distribution = family(jnp.atleast_1d(outputs), objective.log_noise(at, data))
-        y = jnp.reshape(y, (rows, *family.target_shape(outputs.shape[1:])))
-        if family.name == "categorical":
-            values = distribution.log_density(y.astype(jnp.int32))
-        else:
+        if family.name != "custom":
+            y = jnp.reshape(y, (rows, *family.target_shape(outputs.shape[1:])))
+        if family.name == "gaussian":
             values = distribution.log_density(coding.target_units.apply(y))
             values -= np.broadcast_to(np.log(scale), y.shape)
+        else:
+            values = distribution.log_density(jnp.asarray(y, data_type))
         if task.mask_input is not None:
             real = jax.tree.leaves(x)[task.mask_input] != 0
-            values = jnp.where(real.reshape(real.shape + (1,) * (y.ndim - 2)), values, 0)
+            values = jnp.where(real.reshape(real.shape + (1,) * (values.ndim - 2)), values, 0)
         return values.reshape(rows, -1).sum(axis=1)
 
     weights = network.unflatten(objective.weights(task.start, data))

@@ -1,39 +1,43 @@
 """`fit`: check the task, pick a method, run it, and check what comes back."""
 
-import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import key_words
+from jaxbayes.core.problems import lists_early_problems, warn
 from jaxbayes.core.storage import PathLike
-from jaxbayes.nn import tracing
-from jaxbayes.nn.methods.base import Method, Runner, Solution
+from jaxbayes.nn import verdict
+from jaxbayes.nn.distributions import LogLikelihood
+from jaxbayes.nn.methods.base import BATCH_SIZE, Method, Runner, Solution
 from jaxbayes.nn.methods.full_batch import MCLMC, NUTS
 from jaxbayes.nn.methods.laplace import Laplace
+from jaxbayes.nn.methods.online_newton import IVON
 from jaxbayes.nn.methods.optimization import FULL_BATCH_WORK, MAP, Ensemble
 from jaxbayes.nn.methods.stochastic import SGHMC, SGLD
 from jaxbayes.nn.methods.variational import VI
-from jaxbayes.nn.objective import LogPosterior
 from jaxbayes.nn.posterior import Posterior
 from jaxbayes.nn.predictor import Predictor
+from jaxbayes.nn.preparation import Needs, prepare
 from jaxbayes.nn.priors import LogPrior, Prior
-from jaxbayes.nn.task import Task, prepare, working
-from jaxbayes.results.problems import Problem, warn
+from jaxbayes.nn.task import Task
 
-_METHODS = {m.__name__.lower(): m for m in (MCLMC, NUTS, SGHMC, SGLD, VI, Laplace, Ensemble, MAP)}
+_METHODS = {
+    m.__name__.lower(): m for m in (MCLMC, NUTS, SGHMC, SGLD, VI, IVON, Laplace, Ensemble, MAP)
+}
 
 
+@lists_early_problems
 def fit(
     key: jax.Array,
     module: nnx.Module,
     x: Any,
-    y: Any,
-    likelihood: str = "gaussian",
+    y: Any = None,
+    likelihood: str | LogLikelihood = "gaussian",
     method: Method | str | None = None,
     *,
     bayesian: Any = None,
@@ -43,6 +47,11 @@ def fit(
     standardize: bool | None = None,
     progress: bool | None = None,
     checkpoint: PathLike | None = None,
+    validation: tuple[Any, Any] | None = None,
+    classes: Sequence[Any] | None = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    rows: int | None = None,
 ) -> Posterior:
     """The posterior over a network's weights. `module` is left as it was.
 
@@ -50,11 +59,13 @@ def fit(
         key: A JAX random key.
         module: Any NNX module that maps a batch of inputs to one array.
         x: An array with a row for each observation; or a tuple or dict of them, which the module
-            gets as positional or keyword arguments.
-        y: Targets in their own units, or class numbers from 0.
-        likelihood: "gaussian", or "categorical" for a module that returns logits.
-        method: `MCLMC`, `NUTS`, `SGHMC`, `SGLD`, `VI`, `Laplace`, `Ensemble` or `MAP`, as an
-            instance or by its name. None picks by size, and says which.
+            gets as positional or keyword arguments. With `rows`, an iterable of batches.
+        y: Targets in their own units, class numbers from 0, or string labels.
+        likelihood: "gaussian"; "categorical" for logits of classes; "bernoulli" for a logit for
+            each of several labels; "poisson" for log rates; or `function(outputs, y)`, which
+            returns each row's log-density.
+        method: `MCLMC`, `NUTS`, `SGHMC`, `SGLD`, `VI`, `IVON`, `Laplace`, `Ensemble` or `MAP`, as
+            an instance or by its name. None picks by size, and says which.
         bayesian: An NNX filter for the weights to infer; the rest stay fixed. By default, every
             `nnx.Param` but pretrained BERT's.
         prior: A `Prior`, or a function from a dict of the weights, by path, to a log-density.
@@ -63,8 +74,16 @@ def fit(
         mask: 1 for the targets that count. For targets at every step it defaults to x's mask.
         standardize: Whether the module sees inputs and targets with zero mean and unit variance.
             By default it does, except where trained or fixed weights expect the raw values.
-        progress: Whether to show progress; by default, in a terminal or a notebook.
+        progress: Whether to show progress; by default, in a terminal or a notebook. False also
+            stops `fit` from printing what it has decided.
         checkpoint: A folder. After an interruption, the same call continues from it.
+        validation: Rows `(x, y)` that the module has not seen. `Laplace` tunes its prior on them,
+            and a posterior is compared there with the trained module that it began from.
+        classes: The label of each of the module's outputs. By default, strings are sorted.
+        sample_weight: How many times each row counts.
+        class_weight: The same for each class, as a list or a dict; or "balanced".
+        rows: How many rows there are in all, when `x` is an iterable of batches `(x, y)` or
+            `(x, y, sample_weight)`, or a function that returns one. It is read once an epoch.
 
     >>> from jaxbayes import nn
     >>> x = np.linspace(0, 10, 50)
@@ -75,6 +94,11 @@ def fit(
     """
     key_words(key)
     chosen = _named(method)
+
+    def announce(decision: str) -> None:
+        if progress is not False:
+            print(decision, file=sys.stderr)
+
     task = prepare(
         module,
         x,
@@ -85,14 +109,20 @@ def fit(
         noise=noise,
         mask=mask,
         standardize=standardize,
+        classes=classes,
+        sample_weight=sample_weight,
+        class_weight=class_weight,
+        rows=rows,
+        validation=validation,
+        needs=Needs(BATCH_SIZE) if chosen is None else chosen._needs,
+        announce=announce,
     )
     if chosen is None:
         chosen = choose(task)
-        if progress is not False:
-            sizes = f"{task.objective.size:,} Bayesian weights and {task.data.size:,} rows"
-            print(f"nn.fit picked {type(chosen).__name__} for {sizes}.", file=sys.stderr)
+        sizes = f"{task.objective.size:,} Bayesian weights and {task.objective.rows:,} rows"
+        announce(f"nn.fit picked {type(chosen).__name__} for {sizes}.")
     solution = chosen._solve(key, task, Runner(progress, checkpoint))
-    problems = (*solution.problems, *_poor_fit(solution))
+    problems = (*solution.problems, *verdict.problems(task, solution))
     warn(problems)
     stats = {name: np.asarray(value) for name, value in solution.stats.items()}
     return Posterior(_predictor(solution), repr(chosen), stats, list(problems))
@@ -101,7 +131,7 @@ def fit(
 def choose(task: Task) -> Method:
     """The most accurate method that takes minutes at most on a CPU."""
     forward, size = task.objective.forward, task.objective.size
-    if task.data.size * forward.cost <= FULL_BATCH_WORK and size <= 20_000:
+    if not task.stream and task.data.size * forward.cost <= FULL_BATCH_WORK and size <= 20_000:
         return NUTS() if forward.network.is_one_layer and size <= 50 else MCLMC()
     if size <= 10**6 and forward.cost <= 5e6:
         return SGHMC()
@@ -135,36 +165,3 @@ def _predictor(solution: Solution) -> Predictor:
     return Predictor(
         task.module, network, family, task.coding, data.fixed, weights, log_noise, center
     )
-
-
-def _poor_fit(solution: Solution) -> list[Problem]:
-    """Compare each chain's last draw, on some training rows, with knowing nothing of x."""
-    objective, data = solution.task.objective, solution.task.data
-    size = min(tracing.rows_at_once(objective.forward.widest(), data.size), data.size)
-    rows = jax.tree.map(lambda a: a[:size], data.rows)
-    program = Program(LogPosterior.log_likelihood, objective)
-    ends = solution.positions[:, -1] if solution.center is None else solution.center[None]
-    scores = np.array([program(working(end), data._replace(rows=None), rows) for end in ends])
-    if not (np.isfinite(scores).all() and np.isfinite(solution.positions).all()):
-        raise FloatingPointError(
-            "The fit diverged: its predictions are not finite. Lower the method's step_size or "
-            "learning_rate, and check that the module's gradients are finite."
-        )
-    if objective.likelihood.name == "categorical":
-        blind = np.full(
-            rows.counts.shape, -math.log(max((2, *objective.forward.output_shape[-1:])))
-        )
-    else:
-        std = np.exp(data.log_unit)
-        mean = np.average(data.rows.targets, weights=data.rows.counts)
-        blind = -0.5 * ((rows.targets - mean) / std) ** 2 - np.log(std * math.sqrt(2 * math.pi))
-    # The margin leaves room for chance: a draw may fit a few rows badly.
-    worse = scores < np.sum(blind * rows.counts) - 0.5 * rows.counts.sum() - 20
-    if not worse.any():
-        return []
-    message = (
-        f"{worse.sum()} of {len(worse)} chains fit the training data far worse than a constant "
-        "would, so they have probably diverged. Lower the method's step_size or learning_rate, "
-        "and check the prior's scale and the units of x and y."
-    )
-    return [Problem("poor_fit", message)]

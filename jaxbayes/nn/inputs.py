@@ -1,10 +1,25 @@
-"""Checks on x and y, and the change from their raw units to the network's. All NumPy."""
+"""Checks on x, and the change from its raw units to the network's."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from jaxbayes.core.backend import float_dtype
+from jaxbayes.core.batches import BATCH_VALUES
+
+
+class Block(NamedTuple):
+    """Some rows of the data, as the user gave them."""
+
+    x: Any
+    y: Any
+    mask: Any = None
+    weight: Any = None
+    row_numbers: Any = None  # each row's number in the whole data, if this is only a part
+    real: int | None = None  # how many rows are not padding, if some are
 
 
 class Units(NamedTuple):
@@ -27,13 +42,32 @@ class Units(NamedTuple):
         scale = values.std(axes, np.float64, where=where)
         return cls(shift, np.where(scale > 1e-12 * np.abs(shift), scale, 1.0))
 
+    @property
+    def is_identity(self) -> bool:
+        return bool(np.all(self.shift == 0) and np.all(self.scale == 1))
+
     def apply(self, raw: Any) -> Any:
-        shift, scale = (np.broadcast_to(a, raw.shape) for a in self)
+        shift, scale = (np.array(a, ndmin=raw.ndim) for a in self)
         return (raw - shift) / scale
+
+    def undo(self, values: Any) -> Any:
+        shift, scale = (np.array(a, ndmin=values.ndim) for a in self)
+        return values * scale + shift
+
+
+def working(array: Any) -> np.ndarray:
+    """`array` in JAX's current precision."""
+    array = np.asarray(array)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
     """`values` as an array of real numbers with at least one row."""
+    if isinstance(values, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is traced, but fit, predict and evaluate work through their rows on the host. "
+            "Under jit, grad or vmap, use posterior.apply(x)."
+        )
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries. Fill them in or drop their rows.")
     try:
@@ -41,44 +75,52 @@ def numbers(name: str, values: Any) -> np.ndarray:
         if array.dtype.kind in "OV":
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be a rectangular array of numbers, with no missing value ({error}). "
-            "Pad sequences to one length, and pass several inputs as a tuple or a dict."
-        ) from None
+        if not has_strings(values):
+            raise ValueError(
+                f"{name} must be a rectangular array of numbers, with no missing value ({error}). "
+                "Pad sequences to one length, and pass several inputs as a tuple or a dict."
+            ) from None
+        array = np.asarray("")
     if array.dtype.kind not in "biuf":
         raise ValueError(
-            f"{name} must hold real numbers, not {array.dtype}. Tokenize text first, and number "
-            "labels with np.unique(labels, return_inverse=True)."
+            f"{name} must hold real numbers, not {'text' if has_strings(array) else array.dtype}. "
+            'Tokenize text and encode categories first. Labels may be strings with "categorical".'
         )
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have at least one row, but its shape is {array.shape}.")
     return array
 
 
-def require_finite(name: str, array: np.ndarray) -> None:
-    bad = ~np.isfinite(array)
-    if bad.any():
-        first = tuple(int(i) for i in np.argwhere(bad)[0])
+def has_strings(values: Any) -> bool:
+    array = np.asarray(values, None if hasattr(values, "shape") else object)
+    if array.dtype.kind != "O":
+        return array.dtype.kind in "STU"
+    return any(isinstance(value, str | bytes) for value in array.flat)
+
+
+def require_finite(name: str, array: Any, index: Any = None) -> None:
+    """`index` has each row's number, if the array is a part of the data."""
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and not np.isfinite(array).all():
+        first = np.argwhere(~np.isfinite(array))[0].tolist()
+        place = first if index is None else [int(index[first[0]]), *first[1:]]
         raise ValueError(
-            f"{name} has {bad.sum()} NaN or infinite values; the first is {name}{list(first)} = "
-            f"{array[first]}. Drop those rows or fill them in."
+            f"{name} has NaN or infinite values; {'the first' if index is None else 'one'} is "
+            f"{name}{place} = {array[*first]}. Drop those rows or fill them in."
         )
 
 
-def read_inputs(x: Any) -> Any:
-    """`x` as an array, or as a tuple or dict of arrays, all finite and with the same rows."""
-
-    def read(name: str, values: Any) -> np.ndarray:
-        array = numbers(name, values)
-        require_finite(name, array)
-        return array
-
+def map_inputs(function: Callable[[str, Any], Any], x: Any) -> Any:
+    """`function(name, array)` of `x`, or of each array if it is a tuple or a dict."""
     if isinstance(x, Mapping):
-        x = {name: read(f"x[{name!r}]", values) for name, values in x.items()}
-    elif isinstance(x, tuple):
-        x = tuple(read(f"x[{i}]", values) for i, values in enumerate(x))
-    else:
-        x = read("x", x)
+        return {name: function(f"x[{name!r}]", values) for name, values in x.items()}
+    if isinstance(x, tuple):
+        return tuple(function(f"x[{i}]", values) for i, values in enumerate(x))
+    return function("x", x)
+
+
+def read_inputs(x: Any) -> Any:
+    """`x` as an array, or as a tuple or dict of arrays with the same rows. Nothing is copied."""
+    x = map_inputs(numbers, x)
     lengths = [len(array) for array in jax.tree.leaves(x)]
     if len(set(lengths)) != 1:
         raise ValueError(f"The arrays in x must have the same number of rows, not {lengths}.")
@@ -129,78 +171,38 @@ def padding_mask(inputs: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     return matching[0] if matching else None
 
 
-def target_mask_input(inputs: Any, shape: tuple[int, ...], categorical: bool) -> int | None:
-    """Which input is the padding mask of targets that come at every step, if one is."""
-    arrays = jax.tree.leaves(inputs)
-    per_step = len(shape) > (0 if categorical else 1)
-    mask = padding_mask(inputs, (len(arrays[0]), shape[0])) if per_step else None
-    return next((i for i, array in enumerate(arrays) if array is mask), None)
-
-
-def convert(inputs: Any, units: list[Units | None], dtype: Any) -> Any:
+def convert(inputs: Any, units: list[Units | None], dtype: Any, index: Any = None) -> Any:
     """Inputs as the network takes them. An array without units, such as token ids, is kept."""
+    map_inputs(lambda name, array: require_finite(name, array, index), inputs)
     arrays, structure = jax.tree.flatten(inputs)
-    converted = []
-    for array, unit in zip(arrays, units, strict=True):
-        if unit is None:
-            kept = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-            if array.dtype.kind in "iu" and np.any(kept != array):
-                raise ValueError("x has ids too large for 32 bits. Number them from 0.")
-            converted.append(kept)
-        elif unit.shift.size > 1 and array.shape[-1] != unit.shift.size:
-            raise ValueError(
-                f"x has {array.shape[-1]} features, but the fit had {unit.shift.size}. "
-                "Pass the same columns, in the same order."
-            )
-        else:
-            with np.errstate(over="ignore"):  # reported as outputs that are not finite
-                converted.append(unit.apply(array).astype(dtype))
+    converted = [_converted(*pair, dtype) for pair in zip(arrays, units, strict=True)]
     return jax.tree.unflatten(structure, converted)
 
 
-def read_targets(
-    y: Any, mask: Any, inputs: Any, shape: tuple[int, ...], classes: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Targets of shape (rows, *shape), zero where they do not count, and which of them count."""
-    y, rows = numbers("y", y), len(jax.tree.leaves(inputs)[0])
-    if len(y) != rows:
-        raise ValueError(f"x has {rows} rows but y has {len(y)}. Give one target for each row.")
-    if [n for n in y.shape[1:] if n != 1] != [n for n in shape if n != 1]:
-        advice = (
-            "Give class numbers, not one-hot rows."
-            if classes
-            else 'Give it one output for each target, or pass likelihood="categorical" for classes.'
-        )
+@np.errstate(over="ignore")  # reported as outputs that are not finite
+def _converted(array: Any, unit: Units | None, dtype: Any) -> Any:
+    on_host = isinstance(array, np.ndarray)
+    if unit is None:
+        kept = working(array) if on_host else array
+        if on_host and array.dtype.kind in "iu" and np.any(kept != array):
+            raise ValueError("x has ids too large for 32 bits. Number them from 0.")
+        return kept
+    if unit.shift.size > 1 and array.shape[-1] != unit.shift.size:
         raise ValueError(
-            f"y has shape {y.shape}, but the module predicts targets of shape {(rows, *shape)}. "
-            + advice
+            f"x has {array.shape[-1]} features, but the fit had {unit.shift.size}. "
+            "Pass the same columns, in the same order."
         )
-    y = y.reshape(rows, *shape)
-    if mask is None and (index := target_mask_input(inputs, shape, bool(classes))) is not None:
-        mask = jax.tree.leaves(inputs)[index]
-    counts = np.ones(y.shape, bool)
-    if mask is not None:
-        mask = numbers("mask", mask)
-        if mask.shape != y.shape[: mask.ndim] or not np.all((mask == 0) | (mask == 1)):
+    if unit.is_identity:
+        return np.asarray(array, dtype) if on_host else array.astype(dtype)
+    if not on_host:
+        if np.any(np.finfo(float_dtype()).eps * abs(unit.shift) > 0.01 * unit.scale):
             raise ValueError(
-                f"mask must be zeros and ones over the leading axes of y, {y.shape}, "
-                f"but its shape is {mask.shape} and its values run to {mask.max()}."
+                f"A column of x is so far from zero that {float_dtype()} rounds its differences "
+                "away. Subtract an offset from it and fit again, or pass a NumPy array outside jit."
             )
-        counts &= mask.astype(bool).reshape(mask.shape + (1,) * (y.ndim - mask.ndim))
-        if not counts.any():
-            raise ValueError("The mask is 0 everywhere. Use 1 for real targets and 0 for padding.")
-    y = np.where(counts, y, 0)
-    require_finite("y", y)
-    return (y.astype(np.float64) if classes is None else read_labels(y, classes)), counts
-
-
-def read_labels(labels: np.ndarray, classes: int) -> np.ndarray:
-    bad = (labels < 0) | (labels >= classes) | (labels != np.round(labels))
-    if bad.any():
-        first = tuple(np.argwhere(bad)[0])
-        raise ValueError(
-            f"Row {first[0]} has the label {labels[first]}, but there are {classes} classes, so "
-            f"labels must be whole numbers from 0 to {classes - 1}. Renumber the labels, or give "
-            "the module one output for each class."
-        )
-    return labels.astype(np.int32)
+        return unit.apply(array).astype(dtype)
+    # A piece at a time, since the arithmetic is in float64.
+    result, rows = np.empty(array.shape, dtype), 1 + BATCH_VALUES // 8 // math.prod(array.shape[1:])
+    for first in range(0, len(array), rows):
+        result[first : first + rows] = unit.apply(array[first : first + rows])
+    return result

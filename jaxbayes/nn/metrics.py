@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbayes.core.extras import require
-from jaxbayes.nn.inputs import numbers, read_labels, require_finite
+from jaxbayes.nn.inputs import numbers, require_finite
+from jaxbayes.nn.targets import read_labels
 from jaxbayes.results.problems import printable
 from jaxbayes.target.inputs import whole_number
 

@@ -86,6 +86,14 @@ class Network:
         state = nnx.from_flat_state(list(zip(self.paths, variables, strict=True)))
         return nnx.merge(self.graph, state)
 
+    def arrays(self, module: Any) -> list[Any]:
+        """The inverse of `build`, before `separate`."""
+        variables = [variable for _, variable in nnx.to_flat_state(nnx.state(module))]
+        return [
+            array if leaf.key_implementation is None else jax.random.key_data(array)
+            for leaf, array in zip(self.leaves, jax.tree.leaves(variables), strict=True)
+        ]
+
     def __call__(self, weights: Arrays, fixed: Arrays, inputs: Any) -> jax.Array:
         module = self.build(weights, fixed)
         before = jax.tree.leaves(nnx.state(module, nnx.BatchStat))
@@ -176,9 +184,11 @@ def split(module: Any, bayesian: Any = None) -> tuple[Network, list[Any]]:
     return Network(graph, structure, paths, tuple(leaves), tuple(chosen)), arrays
 
 
-def looks_trained(leaves: Sequence[Leaf], arrays: Sequence[Any]) -> bool:
-    """Flax starts every bias at a constant, and any training changes that."""
-    return any(
-        leaf.name.endswith("bias") and np.ptp(np.asarray(array, np.float32)) > 0
-        for leaf, array in zip(leaves, arrays, strict=True)
-    )
+def looks_trained(leaves: Sequence[Leaf], arrays: Sequence[Any]) -> bool | None:
+    """Flax starts every bias at a constant, and any training changes that. None if they cannot
+    tell: there is no bias, or only single numbers that are not zero."""
+    pairs = zip(leaves, arrays, strict=True)
+    biases = [np.asarray(array, np.float32) for leaf, array in pairs if leaf.name.endswith("bias")]
+    if any(bias.size > 1 or not bias.any() for bias in biases):
+        return any(np.ptp(bias) > 0 for bias in biases)
+    return None

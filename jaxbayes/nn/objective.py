@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.nn import priors
-from jaxbayes.nn.likelihoods import LOG_NOISE_MEAN, LOG_NOISE_STD, Classes, Likelihood, Normal
+from jaxbayes.nn.distributions import Distribution
+from jaxbayes.nn.likelihoods import LOG_NOISE_MEAN, LOG_NOISE_STD, Likelihood
 from jaxbayes.nn.network import Arrays
 from jaxbayes.nn.tracing import Forward
 
@@ -19,7 +20,7 @@ from jaxbayes.nn.tracing import Forward
 class Rows(NamedTuple):
     features: Any
     targets: Any
-    counts: Any  # 1 for a target that counts, and 0 for padding
+    counts: Any  # the weight of each term of the likelihood: 1 as a rule, and 0 for padding
 
 
 class Data(NamedTuple):
@@ -32,6 +33,7 @@ class Data(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of rows at hand."""
         return len(self.rows.targets)
 
 
@@ -41,6 +43,7 @@ class LogPosterior:
     likelihood: Likelihood
     learn_scale: bool
     custom_prior: priors.LogPrior | None
+    rows: int  # in the whole data set
 
     @property
     def size(self) -> int:
@@ -54,9 +57,12 @@ class LogPosterior:
         learned = self.likelihood.noise == "learned"
         return data.log_unit + position[self.size :] if learned else data.log_unit
 
-    def distribution(self, position: jax.Array, data: Data, features: Any) -> Normal | Classes:
+    def outputs(self, position: jax.Array, data: Data, features: Any) -> jax.Array:
         weights = self.forward.network.unflatten(self.weights(position, data))
-        outputs = self.forward.outputs(weights, data.fixed, features)
+        return self.forward.outputs(weights, data.fixed, features)
+
+    def distribution(self, position: jax.Array, data: Data, features: Any) -> Distribution:
+        outputs = self.outputs(position, data, features)
         return self.likelihood(outputs, self.log_noise(position, data))
 
     def log_likelihood(self, position: jax.Array, data: Data, rows: Rows) -> jax.Array:
@@ -80,7 +86,7 @@ class LogPosterior:
 
     def estimate(self, position: jax.Array, data: Data, rows: Rows) -> jax.Array:
         """The log posterior, with the likelihood of `rows` scaled to the whole data set."""
-        share = len(rows.targets) / data.size
+        share = len(rows.targets) / self.rows
         return self.log_prior(position, data) + self.log_likelihood(position, data, rows) / share
 
     def __call__(self, position: jax.Array, data: Data, released: Any = True) -> jax.Array:

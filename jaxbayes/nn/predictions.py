@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import scipy  # Its submodules load on first use, which keeps our import quick.
 
-from jaxbayes.nn.likelihoods import Classes, Normal
+from jaxbayes.nn.distributions import Classes, Distribution, Normal, Poisson
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,10 @@ class Regression:
 
 @dataclasses.dataclass(frozen=True)
 class Classification:
-    """Predicted classes. `entropy` is `aleatoric` plus `epistemic`, in nats."""
+    """Predicted classes. `entropy` is `aleatoric` plus `epistemic`, in nats.
+
+    With several labels a row, every field has a value for each label.
+    """
 
     probabilities: np.ndarray
     labels: np.ndarray
@@ -36,9 +39,10 @@ class Classification:
     """The mutual information between the class and the weights."""
 
 
-def regression(groups: Iterable[Normal]) -> tuple[np.ndarray, ...]:
+def regression(groups: Iterable[Normal | Poisson]) -> tuple[np.ndarray, ...]:
     count, sums, origin = 0, np.zeros(()), None
-    for mean, std in groups:
+    for group in groups:
+        mean, std = group.mean, group.std
         origin = mean[0] if origin is None else origin  # keeps the variance from cancelling
         sums = sums + np.stack([mean - origin, (mean - origin) ** 2, std**2]).sum(axis=1)
         count += len(mean)
@@ -62,33 +66,29 @@ def classification(groups: Iterable[Classes]) -> tuple[np.ndarray, ...]:
 
 
 def log_predictive(
-    groups: Iterable[Normal | Classes], targets: np.ndarray, counts: np.ndarray
+    groups: Iterable[Distribution], targets: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:
     """The log of the mean over draws of each row's density."""
     count, total = 0, np.full(len(targets), -np.inf)
     for group in groups:
-        if isinstance(group, Normal):
-            errors = (targets - group.mean) / group.std
-            logs = -0.5 * errors**2 - np.log(group.std * np.sqrt(2 * np.pi))
-        else:
-            logs = np.take_along_axis(group[0], targets[None, ..., None], axis=-1)[..., 0]
+        logs = np.asarray(
+            group.log_density(targets[None] if isinstance(group, Classes) else targets)
+        )
         rows = np.where(counts, logs, 0).reshape(len(logs), len(targets), -1).sum(axis=-1)
         total = np.logaddexp(total, scipy.special.logsumexp(rows, axis=0))
         count += len(rows)
     return total - np.log(count)
 
 
-def cumulative(mean: np.ndarray, std: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """The distribution function of the mixture of the draws' Gaussians."""
-    return scipy.special.ndtr((at - mean) / std).mean(axis=0)
-
-
-def quantile(mean: np.ndarray, std: np.ndarray, level: float) -> np.ndarray:
-    """By bisection: the mixture's quantile lies between those of its components."""
-    each = mean + std * scipy.special.ndtri(level)
-    low, high = each.min(axis=0), each.max(axis=0)
-    for _ in range(20):
-        middle = (low + high) / 2
-        below = cumulative(mean, std, middle) < level
+def quantile(draws: Normal | Poisson, level: float) -> np.ndarray:
+    """Of the mixture of the draws, by bisection: it lies between those of its components."""
+    lows, highs = draws.bracket(level)
+    low, high = lows.min(axis=0), highs.max(axis=0)
+    discrete = isinstance(draws, Poisson)
+    if discrete:
+        low, high = np.maximum(np.floor(low), 0) - 1, np.ceil(high)
+    for _ in range(1 + int(np.log2(np.max(high - low))) if discrete else 20):
+        middle = np.ceil((low + high) / 2) if discrete else (low + high) / 2
+        below = draws.at_most(middle).mean(axis=0) < level
         low, high = np.where(below, middle, low), np.where(below, high, middle)
-    return (low + high) / 2
+    return high if discrete else (low + high) / 2

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.core.batches import padded
+from jaxbayes.core.batches import padded, padded_ranges
 from jaxbayes.core.compile import Program
+from jaxbayes.core.trees import count_of, take
 from jaxbayes.nn import inputs as reading
-from jaxbayes.nn import tracing
-from jaxbayes.nn.likelihoods import Classes, Likelihood, Normal
+from jaxbayes.nn import targets, tracing
+from jaxbayes.nn.coding import Coding, check_values, checked_forward
+from jaxbayes.nn.distributions import Classes, Custom, Distribution, Normal
+from jaxbayes.nn.inputs import working
+from jaxbayes.nn.likelihoods import Likelihood
 from jaxbayes.nn.network import Arrays, Network
-from jaxbayes.nn.task import Coding, checked_forward, classes, working
 from jaxbayes.nn.tracing import Forward
 
 
@@ -31,84 +33,100 @@ class Predictor:
     weights: np.ndarray  # (chains, draws, Bayesian weights)
     log_noise: np.ndarray  # (chains, draws, outputs)
     center: np.ndarray | None  # the weights around which the network is linearised, if it is
-    _fitted: Forward = dataclasses.field(init=False)
+    fitted: Forward = dataclasses.field(init=False)
     _settings: tuple[Any, Any] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         settings = jax.enable_x64.value, jax.default_matmul_precision.value
         object.__setattr__(self, "_settings", settings)
-        object.__setattr__(self, "_fitted", self._present())
+        object.__setattr__(self, "fitted", self._present())
 
     def _present(self) -> Forward:
-        coding, (x64, precision) = self.coding, self._settings
+        x64, precision = self._settings
         with jax.enable_x64(x64), jax.default_matmul_precision(precision):
-            inputs = reading.convert(coding.example, coding.input_units, coding.dtype)
-            return Forward.of(self.network, inputs)
+            return Forward.of(self.network, self.coding.convert(self.coding.example))
 
     def require_unchanged(self) -> None:
         """The draws mean nothing under another function."""
-        if not self._present().computes_as(self._fitted):
+        if not self._present().computes_as(self.fitted):
             raise ValueError(
                 f"{type(self.module).__name__} no longer computes the function that was fitted: "
                 "a global, a closure or other state that it reads has changed. Restore that "
                 "value, or fit again. To vary a setting between fits, store it on the module."
             )
 
-    def read(self, x: Any) -> tuple[Forward, Any, Any]:
-        """The traced network for this `x`, its inputs, and `x` as checked arrays."""
+    @property
+    def pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights and the log noise, with one leading axis for all draws."""
+        weights, log_noise = (a.reshape(-1, a.shape[-1]) for a in (self.weights, self.log_noise))
+        return working(weights), working(log_noise)
+
+    def read(self, x: Any) -> tuple[Forward, Any]:
+        """The traced network for this `x`, and `x` as arrays."""
         self.require_unchanged()
-        names, known = reading.column_names(x), self.coding.columns
-        if names and known and names != known:
-            if sorted(names) != sorted(known):
-                raise ValueError(f"x has the columns {names}, but the fit had {known}.")
-            x = x.iloc[:, [names.index(name) for name in known]] if hasattr(x, "iloc") else x[known]
-        raw = reading.like(reading.read_inputs(x), self.coding.example)
-        inputs = reading.convert(raw, self.coding.input_units, self.coding.dtype)
-        return checked_forward(self.module, self.network, inputs), inputs, raw
+        raw = self.coding.read(x)
+        return checked_forward(self.network, self.coding.convert(reading.blank(raw))), raw
 
     def targets(self, x: Any, y: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
-        forward, _, raw = self.read(x)
-        shape = self.likelihood.target_shape(forward.output_shape)
-        return reading.read_targets(y, mask, raw, shape, classes(self.likelihood, forward))
+        if self.likelihood.name == "custom" and self.likelihood.function is None:
+            raise ValueError(
+                "A file holds no code, so this posterior lacks its likelihood. Pass the function "
+                "again: load(path, likelihood=function)."
+            )
+        forward, raw = self.read(x)
+        block = reading.Block(raw, y, mask)
+        return targets.read(self.likelihood, forward.output_shape, self.coding.classes, block)
 
     def batches(self, x: Any) -> Iterator[tuple[slice, Iterator[Any]]]:
         """For each batch of rows, its distributions in raw units, a group of draws at a time."""
-        forward, inputs, _ = self.read(x)
-        weights, log_noise = (
-            working(a.reshape(-1, a.shape[-1])) for a in (self.weights, self.log_noise)
-        )
+        (forward, raw), (weights, log_noise) = self.read(x), self.pooled
+        self.coding.check_precision(raw)
+        # Our own architectures can check all rows at once, and then name a bad one by its number.
+        if ours := hasattr(self.module, "_check_inputs"):
+            check_values(self.module, self.network, raw)
         # Quantiles hold every draw of a batch at once.
-        outputs = len(weights) * math.prod(forward.output_shape) * (self.likelihood.noise != "none")
-        width = max(forward.widest(whole=True), outputs)
-        size = tracing.rows_at_once(width, len(jax.tree.leaves(inputs)[0]))
+        outputs = len(weights) * math.prod(forward.output_shape) * (not self.likelihood.has_classes)
+        inputs = sum(math.prod(array.shape[1:]) for array in jax.tree.leaves(raw))
+        size = tracing.rows_at_once(max(forward.widest(whole=True), outputs, inputs), count_of(raw))
         group = min(
             len(weights), tracing.rows_at_once(max(size * forward.widest(), weights.shape[1]), 64)
         )
         program = Program(_distributions, forward, self.likelihood)
         fixed, center = jax.device_put((self.fixed, self.center))
-        shift, scale = self.coding.target_units
 
         def groups(features: Any, rows: slice) -> Iterator[Any]:
             for draws, real in padded((weights, log_noise), group):
                 result = program(*draws, center, fixed, features)
-                parts = [np.asarray(a, np.float64)[:real, : rows.stop - rows.start] for a in result]
-                bad = np.isnan(parts[0]) if len(parts) == 1 else ~np.isfinite(parts[0] + parts[1])
-                if bad.any():
-                    raise FloatingPointError(
-                        f"The network's output for row {rows.start + np.argwhere(bad)[0, 1]} of x "
-                        "is not finite. Look for an id outside an embedding table, or a huge value."
-                    )
-                if isinstance(result, Normal):
-                    yield Normal(parts[0] * scale + shift, parts[1] * scale)
-                else:
-                    yield Classes(parts[0])
+                result = jax.tree.map(lambda a: np.asarray(a, np.float64), result)
+                result = take(result, (slice(real), slice(rows.stop - rows.start)))
+                yield self._in_raw_units(_finite(result, rows.start))
 
         staged = Program(Forward.features, forward) if forward.staged else None
-        for index, (batch, real) in enumerate(padded(inputs, size)):
-            if staged:
-                batch = staged(fixed, batch)
-            rows = slice(index * size, index * size + real)
-            yield rows, groups(batch, rows)
+        for index, real in padded_ranges(0, count_of(raw), size):
+            batch = self.coding.convert(take(raw, index), index)
+            if not ours:
+                check_values(self.module, self.network, batch)
+            rows = slice(index[0], index[0] + real)
+            yield rows, groups(staged(fixed, batch) if staged else batch, rows)
+
+    def _in_raw_units(self, draws: Distribution) -> Distribution:
+        if isinstance(draws, Normal):
+            units = self.coding.target_units
+            return Normal(units.undo(draws.mean), draws.std * units.scale)
+        if isinstance(draws, Custom) and draws.function is not None:
+            return Custom(draws.outputs, jax.vmap(draws.function, (0, None)))
+        return draws
+
+
+def _finite(draws: Distribution, first_row: int) -> Distribution:
+    values = sum(jax.tree.leaves(draws))
+    bad = np.isnan(values) if isinstance(draws, Classes) else ~np.isfinite(values)
+    if bad.any():
+        raise FloatingPointError(
+            f"The network's output for row {first_row + np.argwhere(bad)[0, 1]} of x is not "
+            "finite. Look for an id outside an embedding table, or a huge value."
+        )
+    return draws
 
 
 def _distributions(
@@ -119,13 +137,9 @@ def _distributions(
     center: jax.Array | None,
     fixed: Arrays,
     features: Any,
-) -> Normal | Classes:
+) -> Distribution:
     def outputs(vector: jax.Array) -> jax.Array:
         return forward.outputs(forward.network.unflatten(vector), fixed, features)
 
-    def draw(vector: jax.Array, log_noise: jax.Array) -> Normal | Classes:
-        if center is None:
-            return likelihood(outputs(vector), log_noise)
-        return likelihood(jnp.add(*jax.jvp(outputs, (center,), (vector - center,))), log_noise)
-
-    return jax.vmap(draw)(weights, log_noise)
+    draw = tracing.around(outputs, center, forward.reverse_only)
+    return forward.over_draws(lambda each, noise: likelihood(draw(each), noise), weights, log_noise)

@@ -15,13 +15,13 @@ from jaxbayes.nn import network
 from jaxbayes.nn.architectures.lstm import LSTM
 from jaxbayes.nn.architectures.mlp import MLP
 from jaxbayes.nn.architectures.transformer import Transformer
-from jaxbayes.nn.inputs import Units, convert
-from jaxbayes.nn.likelihoods import Likelihood
+from jaxbayes.nn.coding import Coding
+from jaxbayes.nn.inputs import Units, convert, working
+from jaxbayes.nn.likelihoods import NAMES, Likelihood
 from jaxbayes.nn.predictor import Predictor
-from jaxbayes.nn.task import Coding, working
 from jaxbayes.results.problems import Problem
 
-_VERSION = 1
+_VERSION = 2  # adds string labels, and the likelihoods beyond Gaussian and categorical
 _SIZES = ("in_features", "out_features", "tokens", "pooling")
 _BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
     "MLP": (MLP, ("in_features", "hidden", "out_features")),
@@ -68,7 +68,7 @@ def write(
 
 
 def read(
-    path: storage.PathLike, module: nnx.Module | None
+    path: storage.PathLike, module: nnx.Module | None, function: Any
 ) -> tuple[Predictor, str, dict[str, np.ndarray], list[Problem]]:
     """What `write` was given. `module` is needed unless the architecture is one of ours."""
     _, tree = storage.read(path, "nn", _VERSION)
@@ -79,12 +79,14 @@ def read(
             input_units=[unit and Units(*unit) for unit in coding.input_units],
             target_units=Units(*coding.target_units),
         )
-        convert(coding.example, coding.input_units, coding.dtype)
+        coding.convert(coding.example)
         storage.require_axes((np.asarray(part), "...") for part in coding.target_units)
         problems = [Problem(*problem) for problem in tree["problems"]]
         likelihood, method, stats = Likelihood(*tree["likelihood"]), tree["method"], tree["stats"]
-        if likelihood.name not in ("gaussian", "categorical"):
+        if likelihood.name not in (*NAMES, "custom"):
             raise ValueError("its likelihood is unknown")
+        if likelihood.name == "custom":
+            likelihood = Likelihood("custom", "none", function)
         if module is None and tree["settings"] is not None:
             module = _rebuild_stored(name, tree["settings"], stored)
     if module is None:

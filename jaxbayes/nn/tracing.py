@@ -12,6 +12,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxbayes.core import jaxprs
+from jaxbayes.core.backend import on_cpu
 from jaxbayes.core.batches import BATCH_VALUES, map_batches
 from jaxbayes.core.compile import Program, Traced, cached, trace
 from jaxbayes.nn.network import Arrays, Network
@@ -24,7 +26,7 @@ class Forward:
     """A network for rows of one shape, as `outputs(weights, fixed, features(fixed, inputs))`."""
 
     network: Network
-    _trace: "_Trace"
+    trace: "Trace"
     staged: bool
 
     @classmethod
@@ -48,40 +50,55 @@ class Forward:
             return shape[1:]
 
         one = for_rows(1)
-        found = _Trace(network, one, cached((one.computation, "rows"), output_shape))
+        found = Trace(network, one, cached((one.computation, "rows"), output_shape))
         return cls(network, found, 2 * _cost(found.varying) < _cost(found.equations))
 
     def computes_as(self, other: "Forward") -> bool:
         """Whether both have the same operations and constants."""
-        return self._trace.traced.same_as(other._trace.traced)
+        return self.trace.traced.same_as(other.trace.traced)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         """The shape of one row's outputs."""
-        return self._trace.output_shape
+        return self.trace.output_shape
 
     @property
     def cost(self) -> int:
         """Roughly the multiplications that `outputs` needs for one row."""
-        return _cost(self._trace.varying if self.staged else self._trace.equations)
+        return _cost(self.trace.varying if self.staged else self.trace.equations)
 
     @property
     def feature_size(self) -> int:
-        return sum(math.prod(v.aval.shape) for v in self._trace.features)
+        return sum(math.prod(v.aval.shape) for v in self.trace.features)
 
     def widest(self, *, whole: bool = False) -> int:
         """The size of one row's largest intermediate array in `outputs`, or in the whole call."""
-        trace = self._trace
+        trace = self.trace
         equations = trace.varying if self.staged and not whole else trace.equations
         made = [v for e in equations for v in e.outvars if v in trace.from_inputs]
         return max((math.prod(v.aval.shape) for v in made), default=1)
 
+    @property
+    def reverse_only(self) -> bool:
+        """Whether a Bayesian weight passes through a `custom_vjp`, which has no forward mode."""
+        return self._weights_meet("custom_vjp_call")
+
+    def over_draws(self, function: Any, *draws: Any) -> Any:
+        """`vmap`, unless that would make grouped convolutions, which are very slow on a CPU."""
+        if on_cpu() and self._weights_meet("conv_general_dilated"):
+            return jax.lax.map(lambda draw: function(*draw), draws)
+        return jax.vmap(function)(*draws)
+
+    def _weights_meet(self, primitive: str) -> bool:
+        varying = self.trace.jaxpr.replace(eqns=self.trace.varying)
+        return any(e.primitive.name == primitive for e in jaxprs.equations(varying))
+
     def order_of_use(self) -> list[int]:
         """Indices of the network's leaves, in the order that they are applied to the inputs."""
-        trace, order = self._trace, []
+        trace, order = self.trace, []
         source = {v: i for i, v in enumerate(self.network.join(trace.weights, trace.fixed))}
         for equation in trace.equations:
-            used = [source[v] for v in _variables(equation.invars) if v in source]
+            used = [source[v] for v in variables(equation.invars) if v in source]
             if used and trace.from_inputs.isdisjoint(equation.outvars):
                 source.update(dict.fromkeys(equation.outvars, used[-1]))  # a reshaped weight
             else:
@@ -99,13 +116,13 @@ class Forward:
     def features(self, fixed: Arrays, inputs: Any) -> Any:
         if not self.staged:
             return inputs
-        trace = self._trace
+        trace = self.trace
         run = trace.part(trace.fixed + trace.inputs, trace.constant, trace.features)
         return jax.vmap(lambda row: run(*fixed, *(a[None] for a in row)))(jax.tree.leaves(inputs))
 
     def outputs(self, weights: Arrays, fixed: Arrays, features: Any) -> jax.Array:
         if self.staged:
-            trace = self._trace
+            trace = self.trace
             run = trace.part(
                 trace.weights + trace.fixed + trace.features, trace.rest, trace.jaxpr.outvars
             )
@@ -116,7 +133,7 @@ class Forward:
         return outputs.reshape(-1, *self.output_shape)
 
 
-class _Trace:
+class Trace:
     """The equations for one row, sorted by what they depend on."""
 
     def __init__(self, network: Network, traced: Traced, output_shape: tuple[int, ...]) -> None:
@@ -133,7 +150,7 @@ class _Trace:
         self.constant = [e for e in self.equations if from_weights.isdisjoint(e.outvars)]
         once = self.from_inputs - from_weights
         self.rest = [e for e in self.equations if once.isdisjoint(e.outvars)]
-        needed = _variables([v for e in self.rest for v in e.invars] + list(jaxpr.outvars))
+        needed = variables([v for e in self.rest for v in e.invars] + list(jaxpr.outvars))
         self.features = list(dict.fromkeys(v for v in needed if v in once))
 
     def part(self, arguments: list[Any], equations: list[Any], results: Any) -> Any:
@@ -143,14 +160,14 @@ class _Trace:
         return functools.partial(jax.core.eval_jaxpr, jaxpr, [], *constants)
 
 
-def _variables(atoms: Any) -> list[Any]:
+def variables(atoms: Any) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 def _reached(sources: list[Any], equations: list[Any]) -> set[Any]:
     reached = set(sources)
     for equation in equations:
-        if not reached.isdisjoint(_variables(equation.invars)):
+        if not reached.isdisjoint(variables(equation.invars)):
             reached.update(equation.outvars)
     return reached
 
@@ -172,6 +189,24 @@ def _cost(equations: Any) -> int:
             size *= math.prod(kernel) // kernel[options["dimension_numbers"].rhs_spec[0]]
         total += size
     return total
+
+
+def linearized(function: Any, center: jax.Array, reverse_only: bool) -> tuple[jax.Array, Any]:
+    """`function(center)`, and its derivative there as a function of the offset."""
+    if not reverse_only:
+        return jax.linearize(function, center)
+    # The pullback is linear, so its own pullback is the derivative.
+    outputs, pull = jax.vjp(function, center)
+    push = jax.vjp(pull, outputs)[1]
+    return outputs, lambda offset: push((offset,))[0]
+
+
+def around(function: Any, center: jax.Array | None, reverse_only: bool) -> Any:
+    """`function`, or if there is a `center` its first-order expansion there."""
+    if center is None:
+        return function
+    outputs, derivative = linearized(function, center, reverse_only)
+    return lambda vector: outputs + derivative(vector - center)
 
 
 def rows_at_once(width: int, rows: int) -> int:

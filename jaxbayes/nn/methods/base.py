@@ -4,22 +4,24 @@ import abc
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.core.keys import host_generator
+from jaxbayes.nn.methods.streaming import Streamed
 from jaxbayes.nn.objective import Data
+from jaxbayes.nn.preparation import Needs
 from jaxbayes.nn.task import Task
 from jaxbayes.results.problems import Problem
 from jaxbayes.run import identity
 from jaxbayes.run.driver import run_kernel
 from jaxbayes.target.inputs import whole_number
 
+BATCH_SIZE = 128
 _MOST_STORED = 2**26  # numbers in a posterior's default draws: 256 MB in float32
 _MEASURED_ROWS = 32  # by which a checkpoint knows its network
-_MAY_BE_ZERO = ("warmup", "optimizer_steps")
 _FRACTIONAL = ("step_size", "learning_rate", "temperature", "energy_error", "target_acceptance")
 
 
@@ -53,7 +55,7 @@ class Runner:
 
         run = run_kernel(
             key,
-            kernel,
+            kernel if task.stream is None else Streamed(kernel, task),
             starts,
             data=task.data,
             progress=self.progress,
@@ -74,14 +76,21 @@ class Runner:
 
 @dataclasses.dataclass(frozen=True)
 class Method(abc.ABC):
+    _may_be_zero: ClassVar[tuple[str, ...]] = ("warmup", "optimizer_steps")
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None or name in ("weights", "tune_prior"):
+            if value is None or name in ("weights", "tune_prior", "curvature"):
                 continue
             if name not in _FRACTIONAL:
-                whole_number(name, value, 0 if name in _MAY_BE_ZERO else 1)
+                whole_number(name, value, 0 if name in self._may_be_zero else 1)
             elif not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, but it is {value!r}.")
+
+    @property
+    def _needs(self) -> Needs:
+        """A method with a `batch_size` can take its rows a block at a time."""
+        return Needs(vars(self)["batch_size"] or BATCH_SIZE if "batch_size" in vars(self) else None)
 
     @abc.abstractmethod
     def _solve(self, key: jax.Array, task: Task, run: Runner) -> Solution: ...

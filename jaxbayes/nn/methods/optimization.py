@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxbayes.core.keys import host_generator
 from jaxbayes.kernels import Kernel
-from jaxbayes.nn.methods.base import Method, Runner, Solution
+from jaxbayes.kernels.diffusion import cyclical
+from jaxbayes.nn.methods.base import BATCH_SIZE, Method, Runner, Solution
 from jaxbayes.nn.objective import Data, LogPosterior, Rows, minibatch
 from jaxbayes.nn.task import Task
 
@@ -51,7 +52,7 @@ class Adam(Kernel):
         loss, gradient = jax.value_and_grad(self.loss, 1)(loss_key, state.position, data, rows)
         direction, optimizer = _adam().update(gradient, state.optimizer)
         done = state.step.astype(direction.dtype) / self.steps
-        rate = self.learning_rate * jnp.minimum(0.1 + 50 * done, jnp.cos(jnp.pi / 2 * done) ** 2)
+        rate = self.learning_rate * jnp.minimum(0.1 + 50 * done, cyclical(done))
         position = state.position - rate * self.stride(data) * direction
         return Descent(position, optimizer, state.step + 1, cursor), DescentInfo(loss)
 
@@ -66,16 +67,18 @@ def _adam() -> Any:
 
 
 def default_batch_size(task: Task, batch_size: int | None) -> int:
-    rows, cost = task.data.size, task.objective.forward.cost
+    rows, cost = task.objective.rows, task.objective.forward.cost
     if batch_size is None:
-        batch_size = rows if rows * cost <= FULL_BATCH_WORK else 128 if cost < 1e7 else 32
-    return min(batch_size, rows)
+        batch_size = rows if rows * cost <= FULL_BATCH_WORK else BATCH_SIZE if cost < 1e7 else 32
+    return min(batch_size, task.data.size)
 
 
-def default_steps(task: Task, batch_size: int, *, steps: int, epochs: int) -> int:
-    """So many epochs; or more, up to `steps`, while they take only about a minute of one core."""
-    cheap = min(steps, int(2e11 / (batch_size * task.objective.forward.cost + 1)))
-    return max(cheap, epochs * task.data.size // batch_size, 1)
+def default_steps(
+    task: Task, batch_size: int, *, steps: int, epochs: int, work: float = 2e11
+) -> int:
+    """So many epochs; or more, up to `steps`, within `work` multiplications: a minute's worth."""
+    cheap = min(steps, int(work / (batch_size * task.objective.forward.cost + 1)))
+    return max(cheap, epochs * task.objective.rows // batch_size, 1)
 
 
 def scattered_starts(key: jax.Array, task: Task, count: int) -> np.ndarray:
@@ -112,7 +115,7 @@ def optimized_starts(
     starts = scattered_starts(key, task, chains)
     batch_size = default_batch_size(task, batch_size)
     if steps is None:
-        steps = default_steps(task, batch_size, steps=min(500, 100 + task.data.size), epochs=2)
+        steps = default_steps(task, batch_size, steps=min(500, 100 + task.objective.rows), epochs=2)
     if steps == 0:
         return starts
     return descend(key, Adam(task.objective, steps, batch_size, 0.05), starts, task, run).draws[

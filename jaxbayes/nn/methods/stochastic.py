@@ -1,7 +1,7 @@
-"""Minibatch samplers with cyclical step sizes (Zhang et al., 2020), on BlackJAX's diffusions.
+"""SGLD and SGHMC for a network's weights, on the dynamics of `jaxbayes.sgld` and `sghmc`.
 
-Each cycle starts with large steps, to move, and ends with tiny ones, to shed their bias and the
-heat of the gradient noise. It gives one draw.
+Those kernels take a gradient over all rows for each draw, and pool a metric over chains. A network
+can afford neither: its chains lie in different modes, and move too far for a control variate.
 
 No step size needs tuning. Near equilibrium, a minibatch gradient g has E[ggᵀ] ≈ H · rows / batch,
 where H is the Hessian. That gives a diagonal preconditioner, and by Oja's rule the largest
@@ -18,12 +18,12 @@ import numpy as np
 
 from jaxbayes.adaptation.contract import Adaptation
 from jaxbayes.kernels import Kernel
+from jaxbayes.kernels.diffusion import Dynamics, cyclical
 from jaxbayes.nn.methods.base import Method, Runner, Solution, affordable, chain_solution
 from jaxbayes.nn.methods.optimization import default_batch_size, optimized_starts
 from jaxbayes.nn.objective import LogPosterior, minibatch
 from jaxbayes.nn.task import Task
 
-_FRICTION = 0.1  # the share of SGHMC's velocity that is lost at each step
 _HEAT = 0.5  # what gradient noise may add to the temperature of a typical weight, at a cycle's peak
 
 
@@ -84,47 +84,37 @@ class CyclicalKernel(Kernel):
         zeros, count = jnp.zeros_like(position), jnp.zeros((), jnp.int32)
         direction = zeros + position.size**-0.5
         # Pessimistic: as if every row bore fully on every weight.
-        tuning = Curvature(zeros + target.data.size, direction, zeros[0] + 1)
-        adaptation = CurvatureAdaptation(self.batch_size / target.data.size)
+        tuning = Curvature(zeros + self.objective.rows, direction, zeros[0] + 1)
+        adaptation = CurvatureAdaptation(self.batch_size / self.objective.rows)
         return Diffusion(position, zeros, count, count, tuning, adaptation)
 
     def step(
         self, key: jax.Array, target: Any, state: Diffusion
     ) -> tuple[Diffusion, DiffusionInfo]:
-        from blackjax.sgmcmc import diffusions
-
         batch_key, noise_key = jax.random.split(key)
-        share = self.batch_size / target.data.size
+        share = self.batch_size / self.objective.rows
         time = state.step.astype(state.position.dtype)
         phase = (state.step % self.cycle).astype(time.dtype) / self.cycle
         peak = self.step_size or self._largest_step(share, state.tuning.stiffness)
         # The first steps are short while the curvature is being learned.
-        rate = peak * jnp.cos(jnp.pi / 2 * phase) ** 2 * jnp.minimum((time + 1) / 50, 1) ** 2
-        scale, origin = jax.lax.rsqrt(state.tuning.diagonal), jnp.zeros_like(state.position)
-
+        rate = peak * cyclical(phase) * jnp.minimum((time + 1) / 50, 1) ** 2
+        scale = jax.lax.rsqrt(state.tuning.diagonal)
         rows, cursor = minibatch(batch_key, target.data, self.batch_size, state.step, state.cursor)
-        # BlackJAX moves and then kicks. A gradient from after the move makes that symplectic.
-        ahead = state.position + scale * jnp.sqrt(rate) * state.momentum
-        density, gradient = jax.value_and_grad(self.objective.estimate)(ahead, target.data, rows)
-        force = scale * gradient
-        if self.with_momentum:
-            step_size = jnp.sqrt(rate)
-            # This much less noise makes the momentum's variance exact at finite friction.
-            temperature = self.temperature * (1 - _FRICTION / 2)
-            move, momentum = diffusions.sghmc(_FRICTION / step_size)(
-                noise_key, origin, state.momentum, force, step_size, temperature
-            )
-        else:
-            langevin = diffusions.overdamped_langevin()
-            move, momentum = langevin(noise_key, origin, force, rate, self.temperature), origin
 
+        def force(move: jax.Array) -> tuple[jax.Array, Any]:
+            estimate = jax.value_and_grad(self.objective.estimate)
+            density, gradient = estimate(state.position + scale * move, target.data, rows)
+            return scale * gradient, (density, gradient)
+
+        dynamics = Dynamics(self.with_momentum, self.temperature)
+        move, momentum, (density, gradient) = dynamics.step(noise_key, force, state.momentum, rate)
         tuning = state.adaptation.track(state.tuning, (gradient, time, phase))
         position = state.position + scale * move
         state = Diffusion(position, momentum, state.step + 1, cursor, tuning, state.adaptation)
         return state, DiffusionInfo(density, jnp.asarray(peak, time.dtype))
 
     def _largest_step(self, share: float, stiffness: jax.Array) -> jax.Array:
-        friction = _FRICTION if self.with_momentum else 1.0
+        friction = Dynamics(self.with_momentum).friction
         return jnp.minimum(min(2 * _HEAT * friction * share, 0.1), 0.5 / stiffness)
 
 

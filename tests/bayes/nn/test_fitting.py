@@ -12,7 +12,8 @@ import jaxbayes as jb
 from jaxbayes import nn
 from jaxbayes.nn import priors
 from jaxbayes.nn.methods.optimization import scattered_starts
-from jaxbayes.nn.task import prepare
+from jaxbayes.nn.preparation import prepare
+from tests.bayes.nn.modules import filled
 
 KEY, QUICK = jax.random.key(0), nn.Laplace(steps=500, draws=40)
 generator = np.random.default_rng(0)
@@ -49,7 +50,9 @@ def posterior():
 
 def test_the_default_says_what_it_picked_and_doubts_far_from_the_data(capsys):
     posterior = nn.fit(KEY, mlp(), X[:100], Y[:100])
-    assert "picked MCLMC for 33 Bayesian weights and 100 rows" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "picked MCLMC for 33 Bayesian weights and 100 rows" in said
+    assert "untrained, and standardises x and y" in said
     line = X[100:] @ np.linalg.lstsq(X[:100], Y[:100])[0]
     assert posterior.evaluate(X[100:], Y[100:])["rmse"] < 0.75 * np.std(Y[100:] - line)
     near, far = posterior.predict([[0.0, 0.0], [8.0, 0.0]]).epistemic
@@ -66,6 +69,8 @@ def test_units_and_the_shape_of_y_do_not_matter(posterior):
     np.testing.assert_allclose(theirs.std / 1e5, ours.std, rtol=0.02)
     shift = other.log_predictive(x, y) - posterior.log_predictive(X, Y[:, None])
     assert shift.mean() == pytest.approx(-np.log(1e5), abs=0.02)
+    with pytest.raises(ValueError, match="float32 rounds its differences away"):
+        jax.jit(other.apply)(x)
 
 
 def test_whole_numbers_and_data_frames_are_measurements():
@@ -100,7 +105,7 @@ def test_batch_statistics_are_measured_only_where_there_are_none():
 
 
 def test_a_filter_leaves_the_other_weights_fixed_and_runs_them_once():
-    module = nn.MLP(2, [64], 1, rngs=nnx.Rngs(0))
+    module = filled(lambda rngs: nn.MLP(2, [64], 1, rngs=rngs))
     options = {"bayesian": nnx.PathContains("head"), "standardize": False, "noise": 0.1}
     assert prepare(module, X, Y, **options).data.rows.features[0].shape == (150, 1, 64)
     posterior = nn.fit(KEY, module, X, Y, method=nn.Laplace(tune_prior=False), **options)
@@ -126,25 +131,31 @@ def test_a_trained_module_keeps_its_units_and_its_weights():
 
 
 def test_noise_can_depend_on_the_input():
+    generator = np.random.default_rng(1)
     x = np.linspace(-1, 1, 600)
     y = 100 + x + np.where(x > 0, 1.0, 0.1) * generator.normal(size=600)
-    module = nn.MLP(1, [8], 2, rngs=nnx.Rngs(0))
+    module = filled(lambda rngs: nn.MLP(1, [8], 2, rngs=rngs))
     posterior = nn.fit(KEY, module, x, y, method=nn.Laplace(draws=40), noise="per_input")
     np.testing.assert_allclose(posterior.predict([-0.5, 0.5]).aleatoric, [0.1, 1.0], rtol=0.3)
+    outputs = np.mean(jax.jit(lambda: posterior.apply([-0.5, 0.5]))(), axis=0)
+    np.testing.assert_allclose(outputs, [[99.5, 0.1], [100.5, 1.0]], atol=0.3)
 
 
 def test_padding_changes_neither_a_fit_nor_its_predictions():
+    generator = np.random.default_rng(1)
     x = generator.normal(size=(40, 5, 1)) + 3
     mask = np.arange(5) < generator.integers(2, 6, size=(40, 1))
     y, method = x[..., 0].cumsum(1), nn.MAP(steps=30)
-    module = nn.LSTM(1, [3], 1, pooling=None, rngs=nnx.Rngs(0))
+    module = filled(lambda rngs: nn.LSTM(1, [3], 1, pooling=None, rngs=rngs))
     other = np.where(mask[..., None], x, 1e6), mask.astype(float)
     first = nn.fit(KEY, module, (x, mask * 1.0), y, method=method)
     second = nn.fit(KEY, module, other, np.where(mask, y, np.nan), method=method)
     expected = first.log_predictive((x, mask * 1.0), y)
     np.testing.assert_allclose(second.log_predictive(other, y), expected, atol=1e-4)
     model, init = nn.as_model(module, other, y)
-    np.testing.assert_allclose(*(model.log_likelihood(init, (a, y)) for a in (other, (x, mask))))
+    np.testing.assert_allclose(
+        *(jax.jit(model.log_likelihood)(init, (a, y)) for a in (other, (x, mask)))
+    )
 
 
 def test_the_model_is_the_normalised_density_in_raw_units():
@@ -200,11 +211,11 @@ def test_float64_works(x64):
         ({"x": [[1, 2], [3]]}, "rectangular"),
         ({"x": np.ones((150, 3))}, "cannot take x"),
         ({"y": X}, "predicts targets of shape"),
-        ({"y": ["a"] * 150}, "np.unique"),
+        ({"y": ["a"] * 150}, "not text"),
         ({"y": np.arange(150) % 3, "likelihood": "categorical"}, "Row 2 has the label 2"),
         ({"y": -np.ones(150), "likelihood": "categorical"}, "label -1"),
         ({"y": np.full(150, 0.5), "likelihood": "categorical"}, "label 0.5"),
-        ({"likelihood": "poisson"}, "likelihood must be"),
+        ({"likelihood": "gamma"}, "likelihood must be"),
         ({"method": "hmc"}, "method must be one of"),
         ({"noise": -1}, "noise must be a positive"),
         ({"noise": "per_input"}, "two outputs for each target"),
@@ -217,10 +228,33 @@ def test_bad_input_gets_a_clear_error(changes, message):
         nn.fit(KEY, mlp(), **({"x": X, "y": Y} | changes))
 
 
+class Table(nnx.Module):
+    """Plain indexing, which JAX clamps in silence."""
+
+    def __init__(self):
+        self.table = nnx.Param(jnp.zeros((5, 2)))
+
+    def __call__(self, ids):
+        return self.table[...][ids]
+
+
 def test_an_id_outside_a_users_own_table_is_found():
-    module = nnx.Embed(5, 2, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="row 2 of x"):
-        nn.fit(KEY, module, np.array([0, 4, 5, 1]), [0, 1, 0, 1], "categorical")
+    good, bad, y = np.array([0, 4, 3, 1]), np.array([0, 4, 5, 1]), [0, 1, 0, 1]
+    for module in (filled(lambda rngs: nnx.Embed(5, 2, rngs=rngs)), Table()):
+        with pytest.raises(ValueError, match="out of range: it is 5"):
+            nn.fit(KEY, module, bad, y, "categorical")
+    posterior = nn.fit(KEY, Table(), good, y, "categorical", nn.MAP(steps=1))
+    for use in (posterior.predict, posterior.apply):
+        with pytest.raises(ValueError, match="out of range: it is 5"):
+            use(bad)
+
+
+def test_a_raw_column_that_float32_erases_is_reported():
+    times = np.column_stack([1_700_000_000 + np.arange(150), np.arange(150)])
+    with pytest.warns(jb.SamplingWarning, match="column 0 of x .* erases their differences"):
+        prepare(mlp(), times, Y, standardize=False)
+    with pytest.warns(jb.SamplingWarning, match="values of y .* erases their differences"):
+        prepare(mlp(), X, 1e9 + Y, standardize=False)
 
 
 def test_bad_settings_are_refused():

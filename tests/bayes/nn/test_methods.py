@@ -12,12 +12,14 @@ import jaxbayes as jb
 from jaxbayes import nn
 from jaxbayes.nn import fitting
 from jaxbayes.nn.methods.microcanonical import MicrocanonicalKernel
+from jaxbayes.nn.methods.online_newton import OnlineNewton
 from jaxbayes.nn.methods.optimization import Adam
 from jaxbayes.nn.methods.stochastic import CyclicalKernel
 from jaxbayes.nn.methods.variational import EvidenceBound
 from jaxbayes.nn.objective import LogPosterior
-from jaxbayes.nn.task import prepare
+from jaxbayes.nn.preparation import prepare
 from jaxbayes.target import Target
+from tests.bayes.nn.modules import filled
 
 KEY, NOISE, SCALE = jax.random.key(0), 0.5, 0.1
 generator = np.random.default_rng(0)
@@ -54,8 +56,9 @@ def coefficients(posterior):
         (nn.SGHMC(batch_size=20, draws=700), STD, 0.15),
         (nn.SGLD(batch_size=20, draws=700), STD, 0.15),
         (nn.VI(batch_size=20), CONDITIONAL_STD, 0.15),
+        (nn.IVON(batch_size=20), CONDITIONAL_STD, 0.15),
     ],
-    ids=["laplace", "diagonal", "mclmc", "nuts", "sghmc", "sgld", "vi"],
+    ids=["laplace", "diagonal", "mclmc", "nuts", "sghmc", "sgld", "vi", "ivon"],
 )
 def test_a_linear_network_gets_the_exact_posterior(method, std, tolerance):
     draws = coefficients(linear(method))
@@ -78,9 +81,11 @@ def test_an_unscaled_minibatch_likelihood_would_be_caught(monkeypatch):
 
 
 def test_laplace_maximises_the_evidence():
+    spectrum, directions = np.linalg.eigh(DESIGN @ DESIGN.T)
+
     def loss(logs):
-        covariance = DESIGN @ DESIGN.T * SCALE**2 / np.exp(logs[0]) + np.eye(200) * np.exp(logs[1])
-        return -stats.multivariate_normal.logpdf(Y, cov=covariance)
+        variances = spectrum * SCALE**2 / np.exp(logs[0]) + np.exp(logs[1])
+        return -stats.norm.logpdf(Y @ directions, scale=np.sqrt(variances)).sum()
 
     best = optimize.minimize(loss, [0.0, 0.0], method="Nelder-Mead")
     posterior = linear(nn.Laplace(), noise=None)
@@ -109,7 +114,7 @@ def test_a_prior_can_be_any_function():
         linear("laplace", prior=log_prior)
 
 
-@pytest.mark.parametrize("step_size", [10.0, 1e9])
+@pytest.mark.parametrize("step_size", [10.0, pytest.param(1e9, marks=pytest.mark.slow)])
 def test_a_diverging_step_size_is_reported(step_size):
     with pytest.raises(FloatingPointError, match="diverged with step_size"):
         linear(nn.SGHMC(step_size=step_size, batch_size=20, draws=4))
@@ -153,13 +158,14 @@ def test_the_default_follows_the_size(hidden, rows, expected):
     [
         Adam(None, 10, 4, 0.1),
         EvidenceBound(None, 10, 4, 0.1),
+        OnlineNewton(None, 10, 4, 0.1),
         MicrocanonicalKernel(None, 100, 1e-3),
         CyclicalKernel(None, True, 10, 4, None, 1.0),
     ],
     ids=lambda kernel: type(kernel).__name__,
 )
 def test_kernels_lower_for_accelerators(kernel, accelerator):
-    task = prepare(nn.MLP(2, [4], 1, rngs=nnx.Rngs(0)), X, Y)
+    task = prepare(filled(lambda rngs: nn.MLP(2, [4], 1, rngs=rngs)), X, Y)
     kernel = dataclasses.replace(kernel, objective=task.objective)
     start = np.tile(task.start, (3, 2 if isinstance(kernel, EvidenceBound) else 1))
 

@@ -16,7 +16,8 @@ import jaxbayes as jb
 from jaxbayes import nn
 from jaxbayes.core import storage
 from jaxbayes.nn import predictor, tracing
-from jaxbayes.nn.task import prepare
+from jaxbayes.nn.preparation import prepare
+from tests.bayes.nn.modules import filled
 
 KEY = jax.random.key(0)
 generator = np.random.default_rng(0)
@@ -78,6 +79,41 @@ def test_classes_are_the_mixture_over_draws(classifier, batched):
     assert score["brier"] == pytest.approx(brier_score_loss(LABELS, prediction.probabilities))
 
 
+def test_apply_is_pure_jax(regression):
+    x, expected = np.float32(X[:5]), regression.predict_draws(X)[0, :, :5]
+    np.testing.assert_allclose(jax.jit(regression.apply)(x), expected, atol=1e-3)
+    by_row = jax.jit(jax.vmap(lambda row: regression.apply(row[None])[:, 0], out_axes=1))
+    np.testing.assert_allclose(by_row(x), expected, atol=1e-3)
+    slope = jax.jit(jax.grad(lambda x: regression.apply(x)[..., 1].mean(0).sum()))(x)
+    ends = [regression.predict(X + np.array([0, step])).mean[:5, 1] for step in (1e-3, -1e-3)]
+    np.testing.assert_allclose(slope[:, 1], np.subtract(*ends) / 2e-3, rtol=0.02)
+    with pytest.raises(TypeError, match=r"use posterior\.apply"):
+        jax.jit(regression.predict)(x)
+
+
+def test_apply_exports_for_any_number_of_rows(classifier):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2"), np.float32)
+    stored = jax.export.export(jax.jit(classifier.apply))(rows).serialize()
+    logits = jax.export.deserialize(stored).call(np.float32(X))
+    np.testing.assert_allclose(
+        special.softmax(logits, -1), classifier.predict_draws(X)[0], atol=1e-5
+    )
+
+
+def test_a_draw_is_a_module_that_takes_raw_inputs(regression, classifier):
+    x = np.float32(X)
+    for posterior, link in (
+        (regression, np.asarray),
+        (classifier, lambda a: special.softmax(a, -1)),
+    ):
+        draw = nnx.merge(*nnx.split(posterior.module(-2)))
+        outputs = nnx.jit(lambda draw, x: draw(x))(draw, x)
+        np.testing.assert_allclose(link(outputs), posterior.predict_draws(X)[0, -2], atol=1e-3)
+        assert isinstance(draw.network, nn.MLP)
+    with pytest.raises(IndexError, match="has 70 draws"):
+        regression.module(70)
+
+
 def test_ece_weighs_each_bin_by_its_rows():
     ones = [0.9] * 4 + [0.4]  # four rows 0.9 sure and half right; one row 0.6 sure and right
     assert nn.metrics.ece(ones, [1, 1, 0, 0, 0]) == pytest.approx(0.8 * 0.4 + 0.2 * 0.4)
@@ -137,9 +173,14 @@ def test_version_1_still_opens_and_refuses_other_architectures():
         nn.load(STORED, mlp(1, activation=jax.nn.tanh))
 
 
+def test_version_2_opens_with_its_labels():
+    posterior = nn.load(STORED.with_name("nn-2.jaxbayes"))
+    assert posterior.predict([[-2.0, 0.0], [2.0, 0.0]]).labels.tolist() == ["left", "right"]
+
+
 def test_a_newer_or_incomplete_file_is_refused(tmp_path):
     _, tree = storage.read(STORED, "nn", 1)
-    storage.write(tmp_path / "net", "nn", 2, tree)
+    storage.write(tmp_path / "net", "nn", 3, tree)
     with pytest.raises(ValueError, match="newer"):
         nn.load(tmp_path / "net")
     for broken in (tree | {"weights": tree["weights"][..., 1:]}, {"architecture": "MLP"}):
@@ -159,15 +200,17 @@ def test_a_truncated_file_is_refused(tmp_path_factory, length):
 
 @pytest.mark.parametrize("name", ["lstm", "transformer", "bert"])
 def test_predictions_and_gradients_lower_for_accelerators(name, accelerator):
-    rngs, small = nnx.Rngs(0), {"width": 8, "layers": 1, "heads": 2}
-    module = {
-        "lstm": lambda: nn.LSTM(20, [4], 3, tokens=True, rngs=rngs),
-        "transformer": lambda: nn.Transformer(20, 3, tokens=True, causal=True, **small, rngs=rngs),
-        "bert": lambda: nn.BertClassifier(
+    small = {"width": 8, "layers": 1, "heads": 2}
+    build = {
+        "lstm": lambda rngs: nn.LSTM(20, [4], 3, tokens=True, rngs=rngs),
+        "transformer": lambda rngs: nn.Transformer(
+            20, 3, tokens=True, causal=True, **small, rngs=rngs
+        ),
+        "bert": lambda rngs: nn.BertClassifier(
             nn.Bert(20, inner_width=8, **small, rngs=rngs), 3, adapter_rank=2, rngs=rngs
         ),
-    }[name]()
-    task = prepare(module, np.ones((4, 6), int), [0, 1, 2, 0], likelihood="categorical")
+    }[name]
+    task = prepare(filled(build), np.ones((4, 6), int), [0, 1, 2, 0], likelihood="categorical")
     objective, data = task.objective, task.data
 
     def both(weights):

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxbayes import nn
 from jaxbayes.core.compile import Program
 from jaxbayes.nn.objective import LogPosterior
-from jaxbayes.nn.task import prepare
+from jaxbayes.nn.preparation import prepare
 
 GAIN, UNUSED = 1.0, 0
 X = np.linspace(-1, 1, 16)[:, None]
