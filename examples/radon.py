@@ -1,6 +1,7 @@
 """The whole workflow on radon in Minnesota's homes: prior check, fit, predictive check, comparison.
 
 The data are Gelman and Hill's (2006), as posteriordb holds them. Without them it simulates some.
+That file only numbers the counties: they are Minnesota's in order, less Grant and Red Lake.
 """
 
 import argparse

@@ -36,6 +36,9 @@ def test_a_run_gives_the_embeddings_that_it_gave(kind, run, tmp_path):
             np.testing.assert_array_equal(written[name], stored[name])
 
 
+@pytest.mark.parametrize(
+    "kind", [k if k == "text" else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
+)
 def test_a_stopped_run_ends_as_the_release_would_have_ended_it(kind, run):
     """The stored weights are pruned and the command's are not, so a new start would end far off."""
     before, data = pd.read_csv(run / "log.csv"), RELEASE / "data" / kind

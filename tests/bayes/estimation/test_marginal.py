@@ -39,6 +39,17 @@ def test_bridge_sampling_matches_the_closed_form(name):
     assert abs(result.log_value - problem.log_evidence) < min(0.05, 4 * result.standard_error)
 
 
+def test_the_error_bar_grows_when_draws_repeat():
+    problem = Regression.simulated()
+    draws = problem.fit().draws
+    repeated = jax.tree.map(lambda x: np.repeat(x[:, :50], 20, 1), draws)
+    plain, sticky = (
+        jb.evidence(KEY, problem.model, jb.Fit(x), data=problem.data) for x in (draws, repeated)
+    )
+    assert sticky.standard_error > 2 * plain.standard_error
+
+
+@pytest.mark.slow
 def test_the_error_bar_covers_when_draws_are_autocorrelated():
     problem, results = Regression.simulated(rows=8), []
     for seed in range(40):

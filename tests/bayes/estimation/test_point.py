@@ -60,7 +60,7 @@ def assert_matches(estimate, expected, errors, tolerance):
     np.testing.assert_allclose(estimate.standard_errors["beta"], errors, rtol=tolerance)
 
 
-@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("double", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["linear", "logistic", "poisson"])
 def test_regressions_with_uncentred_predictors_match_statsmodels(family, double):
     model = {"linear": LINEAR, "logistic": LOGISTIC, "poisson": POISSON}[family]
@@ -119,7 +119,9 @@ BERNOULLI = jb.Model(flat, lambda p, y: stats.bernoulli.logpmf(y, p[None]), jb.u
 
 
 @pytest.mark.parametrize("double", [False, True])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
+)
 class TestNoUniqueOptimum:
     @pytest.fixture(autouse=True)
     def precision(self, double):
