@@ -108,12 +108,12 @@ def _stage(
     basis: Array,
     noise: Array,
     data: PyTree,
-    *seeds: Array,
+    *batches: Array,
 ) -> tuple[Gaussian, Array]:
     """Adam on the ELBO, in coordinates where `gaussian` is standard and the mean moves in `basis`.
 
-    Also returns the share of draws with no finite gradient. A `density` that draws a batch of
-    rows takes a seed after the data, and `seeds` then holds an array with one for each step.
+    Also returns the share of draws with no finite gradient. `density` takes the data and then, in
+    each step, one row of each array of `batches`.
     """
     import optax
 
@@ -127,10 +127,10 @@ def _stage(
     def standard_mean(shift: Array) -> Array:
         return shift if dense else spread(basis, shift[None])[0] / gaussian.root
 
-    def loss(values: tuple[Array, Array], noise: Array, *seed: Array) -> tuple[Array, Array]:
+    def loss(values: tuple[Array, Array], noise: Array, *batch: Array) -> tuple[Array, Array]:
         mean, root = standard_mean(values[0]), factor(values[1])
         points = gaussian.mean[None] + spread(gaussian.root, mean[None] + spread(root, noise))
-        slopes = jax.vmap(lambda x: jax.grad(density)(x, data, *seed))(
+        slopes = jax.vmap(lambda x: jax.grad(density)(x, data, *batch))(
             jax.lax.stop_gradient(points)
         )
         finite = jnp.isfinite(slopes).all(1)
@@ -144,9 +144,9 @@ def _stage(
     )
 
     def step(state: tuple[Any, Any], inputs: Any) -> tuple[tuple[Any, Any], Array]:
-        (values, optimizer_state), (noise, *seed) = state, inputs
+        (values, optimizer_state), (noise, *batch) = state, inputs
         gradient, lost = jax.grad(loss, has_aux=True)(
-            values, jnp.concatenate([noise, -noise]), *seed
+            values, jnp.concatenate([noise, -noise]), *batch
         )
         update, optimizer_state = optimizer.update(gradient, optimizer_state)
         return (optax.apply_updates(values, update), optimizer_state), lost
@@ -154,7 +154,7 @@ def _stage(
     values = jnp.zeros_like(gaussian.mean), jnp.zeros_like(gaussian.root)
     with jax.default_matmul_precision("highest"):
         ((shift, log_root), _), lost = jax.lax.scan(
-            step, (values, optimizer.init(values)), (noise, *seeds)
+            step, (values, optimizer.init(values)), (noise, *batches)
         )
         root = gaussian.root @ factor(log_root) if dense else gaussian.root * factor(log_root)
         return Gaussian(gaussian.mean + spread(basis, shift[None])[0], root), lost.mean()
@@ -233,10 +233,7 @@ def variational(
         before = gaussian
         inputs: tuple[Any, ...] = (data,)
         if large:
-            inputs = (
-                large.anchored_at(before.mean),
-                generator.integers(2**32, size=(_STAGE, 2), dtype=np.uint32),
-            )
+            inputs = large.anchored_at(before.mean), *large.draw_batches(generator, before, _STAGE)
         gaussian, lost = jax.device_get(run_stage(before, basis, noise, *inputs))
         change = abs(gaussian.mean - before.mean) / gaussian.sd + abs(gaussian.sd / before.sd - 1)
         # Among many coordinates the largest change is noise; a drift would show in the rest.

@@ -2,7 +2,8 @@
 
 Scaled up from B of N rows, a plain gradient has noise of √(N / B) posterior sds, which no number
 of steps averages away. So a batch only estimates how the gradient differs from an exact one at an
-anchor nearby (Johnson and Zhang, 2013), and that noise does not grow with N.
+anchor nearby (Johnson and Zhang, 2013), and that noise does not grow with N. Rows are drawn partly
+by their leverage, or a batch would seldom hold any of the few that inform a rare category.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ _SUBSET = 2**16  # rows from which the first guess takes its curvature
 _PASS = 2**13  # rows at a time, at least, in an exact sum
 _CHECKED_TERMS = 2**30  # rows × draws in the importance check
 _FEWEST_CHECKED = 100
+_DIRECTIONS = 4  # random ones, along which a row's leverage is measured
 
 
 class Anchored(NamedTuple):
@@ -49,6 +51,18 @@ class _Tempered(FlatDensity):
         return self.share * self.batched.prior(vector) + self.batched.terms(vector, data).sum()
 
 
+def _leverages(batched: Minibatches, point: Array, moves: Array, data: PyTree) -> Array:
+    """For each row, the squared slopes of its log-likelihood along `moves`. Padded at the end."""
+
+    def of_batch(first: Array) -> Array:
+        index = jax.numpy.minimum(first + jax.numpy.arange(batched.size), batched.rows - 1)
+        batch = take_rows(data, batched.rows, index)
+        _, slopes = jax.linearize(lambda vector: batched.terms(vector, batch), point)
+        return (jax.vmap(slopes)(moves) ** 2).sum(0)
+
+    return jax.lax.map(of_batch, jax.numpy.arange(0, batched.rows, batched.size)).ravel()
+
+
 class LargeData:
     """A model's density over all rows, by batches and by a few exact passes."""
 
@@ -56,6 +70,7 @@ class LargeData:
         self._batched, self._start, self._data = batched, start, data
         self._exact = replace(batched, size=min(batched.rows, max(batched.size, _PASS)))
         self._objective = HostObjective(self._exact, batched.density.layout, start, data)
+        self._leverages = Program(_leverages, self._exact)
 
     def first_guess(
         self, key: Array, generator: np.random.Generator, guess: Callable[..., Guess]
@@ -85,14 +100,27 @@ class LargeData:
             self._batched.density.refuse_start(self._start, self._data)
         return Anchored(self._data, point, -gradient)
 
-    def estimate(self, vector: Array, anchored: Anchored, seed: Array) -> Array:
-        """A function of `vector` whose gradient is, on average over seeds, the log-density's."""
-        batched, key = self._batched, jax.random.wrap_key_data(seed, dtype="threefry2x32")
-        index = jax.random.randint(key, (batched.size,), 0, batched.rows)
+    def draw_batches(
+        self, generator: np.random.Generator, gaussian: Gaussian, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of `count` batches, and weights with which each sums to an unbiased total."""
+        rows, size, dtype = self._batched.rows, self._batched.size, self._start.dtype
+        noise = generator.standard_normal((_DIRECTIONS, len(gaussian.mean)))
+        moves = (gaussian.colour(noise) - gaussian.mean).astype(dtype)
+        chances = np.array(self._leverages(gaussian.mean, moves, self._data), float)[:rows]
+        chances[~np.isfinite(chances)] = 0
+        chances += chances.mean() or 1  # Half the draws are uniform, which bounds every weight.
+        chances /= chances.sum()
+        index = generator.choice(rows, (count, size), p=chances)
+        return index.astype(np.int32), (1 / (size * chances[index])).astype(dtype)
+
+    def estimate(self, vector: Array, anchored: Anchored, index: Array, weights: Array) -> Array:
+        """A function of `vector` whose gradient is, on average over batches, the log-density's."""
+        batched = self._batched
         batch = take_rows(anchored.data, batched.rows, index)
 
         def scaled_up(vector: Array) -> Array:
-            return batched.prior(vector) + batched.rows * batched.terms(vector, batch).mean()
+            return batched.prior(vector) + (weights * batched.terms(vector, batch)).sum()
 
         correction = anchored.gradient - jax.grad(scaled_up)(anchored.anchor)
         return scaled_up(vector) + (vector * correction).sum()

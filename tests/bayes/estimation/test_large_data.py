@@ -15,6 +15,7 @@ def test_a_fit_from_small_batches_is_the_exact_posterior(monkeypatch):
     monkeypatch.setattr(large_data, "_CHECKED_TERMS", 10**7)
     rng, rows = np.random.default_rng(0), 100_000
     x = rng.normal(size=(rows, 2)) + rng.normal(size=(rows, 1))
+    x[:, 1] = np.arange(rows) % 5000 == 0  # A category that only one batch in 80 would hold.
     y = x @ [1.0, -2.0] + rng.normal(size=rows)
     # A constant that all rows share, so that a float32 sum would fail the importance check.
     likelihood = Regression.model.log_likelihood
