@@ -89,14 +89,16 @@ class _Paths:
         """
         identity = np.eye(len(gaussian.mean))
         axes = gaussian.colour(identity) - gaussian.mean
-        points = (gaussian.mean + np.concatenate([axes, -axes])).astype(self.start.dtype)
-        ahead, behind = np.split(self.objective.at_rows(points)[1].astype(float), 2)
+        points = gaussian.mean + np.vstack([0 * gaussian.mean, axes, -axes])
+        gradients = self.objective.at_rows(points.astype(self.start.dtype))[1].astype(float)
+        ahead, behind = np.split(gradients[1:] - gradients[0], 2)
         hessian = (ahead - behind) @ axes.T / 2
         curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
-        root = axes.T @ directions / np.sqrt(np.where(curvatures > 0, curvatures, 1))
+        root = axes.T @ directions / np.sqrt(np.where(curvatures > 0, curvatures, 1)) @ directions.T
         scale = np.linalg.norm(root, axis=1)
         dense = LowRankGaussian(gaussian.mean, scale, identity, root / scale[:, None])
-        return dense.after_newton_step((ahead + behind).mean(0) / 2)
+        # The ELBO is highest where the mean gradient vanishes. This is that, to second order.
+        return dense.after_newton_step(gradients[0] + (ahead + behind).sum(0) / 2)
 
     def draw(self, gaussians: list[LowRankGaussian], counts: np.ndarray) -> np.ndarray:
         noise = [self.generator.standard_normal((count, self.start.size)) for count in counts]

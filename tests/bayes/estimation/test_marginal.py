@@ -39,14 +39,13 @@ def test_bridge_sampling_matches_the_closed_form(name):
     assert abs(result.log_value - problem.log_evidence) < min(0.05, 4 * result.standard_error)
 
 
-def test_the_error_bar_grows_when_draws_repeat():
-    problem = Regression.simulated()
-    draws = problem.fit().draws
-    repeated = jax.tree.map(lambda x: np.repeat(x[:, :50], 20, 1), draws)
-    plain, sticky = (
-        jb.evidence(KEY, problem.model, jb.Fit(x), data=problem.data) for x in (draws, repeated)
-    )
-    assert sticky.standard_error > 2 * plain.standard_error
+def test_the_error_bar_grows_when_the_same_draws_come_in_runs():
+    problem, errors = Regression.simulated(), []
+    runs = np.repeat(np.arange(50), 20)
+    for order in np.random.default_rng(0).permuted(runs.reshape(2, -1), axis=1).ravel(), runs:
+        fit = jb.Fit({name: leaf[:, order] for name, leaf in problem.fit().draws.items()})
+        errors.append(jb.evidence(KEY, problem.model, fit, data=problem.data).standard_error)
+    assert errors[1] > 1.3 * errors[0]
 
 
 @pytest.mark.slow
