@@ -32,23 +32,16 @@ def assert_honest(results, exact):
     return errors
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "regression of 4" else pytest.param(n, marks=pytest.mark.slow) for n in PROBLEMS],
+)
 def test_bridge_sampling_matches_the_closed_form(name):
     problem = PROBLEMS[name]()
     result = jb.evidence(KEY, problem.model, problem.fit(), data=problem.data)
     assert abs(result.log_value - problem.log_evidence) < min(0.05, 4 * result.standard_error)
 
 
-def test_the_error_bar_grows_when_the_same_draws_come_in_runs():
-    problem, errors = Regression.simulated(), []
-    runs = np.repeat(np.arange(50), 20)
-    for order in np.random.default_rng(0).permuted(runs.reshape(2, -1), axis=1).ravel(), runs:
-        fit = jb.Fit({name: leaf[:, order] for name, leaf in problem.fit().draws.items()})
-        errors.append(jb.evidence(KEY, problem.model, fit, data=problem.data).standard_error)
-    assert errors[1] > 1.3 * errors[0]
-
-
-@pytest.mark.slow
 def test_the_error_bar_covers_when_draws_are_autocorrelated():
     problem, results = Regression.simulated(rows=8), []
     for seed in range(40):

@@ -30,16 +30,21 @@ def sample(keep):
         lambda p: {"slope": p["b"], "b": 2 * p["b"]},
     ],
 )
-def test_evidence_integrates_over_the_parameters_alone(keep, tmp_path):
+def test_evidence_and_predictions_use_the_parameters_alone(keep, tmp_path):
     sample(keep).save(tmp_path / "fit")
     result = jb.evidence(KEY, MODEL, jb.load(tmp_path / "fit"), data=Y)
     assert result.log_value == pytest.approx(EXACT, abs=0.02)
+    expected = stats.norm.logpdf(3.0, Y.sum() / 31, np.sqrt(32 / 31))
+    new = jb.log_predictive(MODEL, jb.load(tmp_path / "fit"), [3.0])
+    assert new[0] == pytest.approx(expected, abs=0.05)
 
 
 def test_a_parameter_that_keep_changed_is_not_taken_for_itself():
     fit = sample(lambda p: {"b": abs(p["b"])})
     with pytest.raises(ValueError, match='keep= dropped or changed "b"'):
         jb.evidence(KEY, MODEL, fit, data=Y)
+    with pytest.raises(ValueError, match="loo needs the draws of every parameter"):
+        jb.loo(MODEL, fit, data=Y)
     with pytest.warns(jb.SamplingWarning, match='under the name of the parameter "b"'):
         jb.predict(lambda p: p["b"], fit)
 
