@@ -15,6 +15,7 @@ from jaxbayes.core.problems import Problem
 _CELLS = 400_000
 """The most tokens × topics that are worked on at once."""
 _LONGEST = 200  # tokens of one document
+_SHORT = 50  # tokens of one document
 _RARE = 50  # tokens of one word
 _ROUNDS = 100  # that are averaged, after every token has a topic
 _LEAST_DOCUMENTS, _LEAST_TOKENS = 20, 300
@@ -125,16 +126,21 @@ def held_out_scores(
     return np.stack([np.bincount(rows, x) for x in (None, np.log(chances), np.log(unigrams))])
 
 
-def unigram_problems(scores: np.ndarray, learned: bool) -> list[Problem]:
-    """A problem unless the topics gain at least 1%."""
+def unigram_problems(scores: np.ndarray, length: float, learned: bool) -> list[Problem]:
+    """A problem unless the topics gain more than the estimate can flatter them by.
+
+    Under fixed priors a short document locks into a topic, which carries more of the held-out
+    documents' influence than can be undone here. `length` is the mean length of a document.
+    """
     tokens, *chances = scores.sum(1)
     ours, unigram = np.exp(-np.array(chances) / max(tokens, 1))
-    if tokens < _LEAST_TOKENS or ours < 0.99 * unigram:
+    margin = 0.15 if length < _SHORT and not learned else 0.05
+    if tokens < _LEAST_TOKENS or ours < (1 - margin) * unigram:
         return []
     remedy = "Try" if learned else "Pass learn_alpha=True and learn_eta=True, or try"
     message = (
-        "The topics predict a held-out document no better than the unigram model, which has no "
-        f"topics: the perplexity is about {ours:.0f} against {unigram:.0f}. {remedy} another "
-        "number of topics, more sweeps or longer documents."
+        "The topics may predict new documents no better than the unigram model, which has no "
+        f"topics: the perplexity is {ours:.0f} against {unigram:.0f}, by an estimate that can be "
+        f"{margin:.0%} too low. {remedy} another number of topics, more sweeps or longer documents."
     )
     return [Problem("unigram", message)]

@@ -90,7 +90,8 @@ def fit(
     scores = baseline.held_out_scores(
         documents, words_used, last["topics"], last["alpha"], float(last["eta"])
     )
-    warn(problems := problems + baseline.unigram_problems(scores, learn_alpha and learn_eta))
+    length, learned = len(documents) / counts.shape[0], learn_alpha and learn_eta
+    warn(problems := problems + baseline.unigram_problems(scores, length, learned))
     return Fit(
         topic_words=np.ascontiguousarray(best.word_topics.T[order]),
         document_topics=best.document_topics[:, order],
