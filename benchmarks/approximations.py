@@ -113,10 +113,11 @@ def main() -> None:
     parser.add_argument("--only", choices=["paths", "batches"])
     options = parser.parse_args()
     errors = ["mean error", "sd error"]
+    rows: list[list[Any]] = []
     if options.only != "batches" and options.data is None:
         print("Pathfinder is skipped: it needs --data, the folder that holds posteriors/.")
     elif options.only != "batches":
-        peer, rows = importlib.util.find_spec("blackjax"), []
+        peer = importlib.util.find_spec("blackjax")
         for name in ["kid_scores"] if options.quick else posteriors.BUILDERS:
             ours = fresh(our_paths, name, options.data / "posteriors")
             theirs = (

@@ -36,10 +36,8 @@ else:
     rng = np.random.default_rng(0)
     county, floor = rng.integers(85, size=919), rng.binomial(1, 0.17, 919).astype(float)
     y = rng.normal(rng.normal(1.5, 0.33, 85)[county] - 0.66 * floor, 0.73)
-data, keys = (
-    {"county": county, "floor": floor, "y": y},
-    iter(jax.random.split(jax.random.key(0), 5)),
-)
+data = {"county": county, "floor": floor, "y": y}
+keys = iter(jax.random.split(jax.random.key(0), 5))
 
 
 def log_prior(p: dict[str, Any]) -> jax.Array:
@@ -86,9 +84,8 @@ fit = jb.sample(
     coords={"county": counties},
     **settings,
 )
-print(
-    fit, fit.summary(["basement[Hennepin]", "basement[Lac qui Parle]"], interval=0.95), sep="\n\n"
-)
+print(fit, end="\n\n")
+print(fit.summary(["basement[Hennepin]", "basement[Lac qui Parle]"], interval=0.95))
 fit.plot_forest("basement").savefig(options.out / "radon_counties.png")
 
 # 3. Does it reproduce the data? Its weak spot is their lower tail.
@@ -97,7 +94,6 @@ jb.plot_predictive(y, replicas, statistic=np.min).savefig(options.out / "radon_c
 
 # 4. Do the counties' own levels predict a home that was left out any better?
 fits = {"by county": fit, "pooled": jb.sample(next(keys), model, init, positive, **settings)}
-print(
-    "", jb.compare({name: jb.loo(model, each, data=data) for name, each in fits.items()}), sep="\n"
-)
+scores = {name: jb.loo(model, each, data=data) for name, each in fits.items()}
+print(f"\n{jb.compare(scores)}")
 print(f"Wrote three plots to {options.out}")
