@@ -15,6 +15,7 @@ from jaxbayes.kernels.contract import Kernel, KernelLike, as_kernel
 from jaxbayes.kernels.states import as_position
 from jaxbayes.target import Target, as_target
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.spheres import with_radius_of
 from jaxbayes.target.supports import mirror
 
 _OUR_NAMES = {
@@ -57,9 +58,14 @@ class FromBlackJAX(Kernel):
         return self.algorithm(logdensity, **dict(self.parameters))
 
     def init(self, logdensity: LogDensity, position: PyTree) -> WrappedState:
+        return self._start(logdensity, position, None)
+
+    def _start(self, logdensity: LogDensity, position: PyTree, earlier: Any) -> WrappedState:
         target, position = as_target(logdensity), as_position(position, float)
         supports = mirror(position, target.supports)
         free = jax.tree.map(lambda support, leaf: support.unconstrain(leaf), supports, position)
+        if earlier is not None:
+            free = jax.tree.map(with_radius_of, supports, free, earlier.position)
         init = self._build(target, supports).init
         # Algorithms with a persistent momentum draw the first one, and any value is a fair start.
         key = (jax.random.key(0),) if len(inspect.signature(init).parameters) > 1 else ()
@@ -68,7 +74,7 @@ class FromBlackJAX(Kernel):
     def refresh(
         self, logdensity: LogDensity, state: WrappedState, position: PyTree
     ) -> WrappedState:
-        inner = self.init(logdensity, position).inner
+        inner = self._start(logdensity, position, state.inner).inner
         kept = {name: old for name, old in children(state.inner)[0].items() if name in _PERSISTENT}
         return WrappedState(position, inner._replace(**kept) if kept else inner)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, element_names, named_leaves, namespace
-from jaxbayes.target.spheres import Sphere
+from jaxbayes.target.spheres import Sphere, with_radius_of
 from jaxbayes.target.support import Shape, Support
 from jaxbayes.target.supports import discrete, resolve
 
@@ -100,12 +100,7 @@ class Layout:
         """`vector`, which `flatten` gave radii of 1, with those of an `earlier` one."""
         if not self.has_radii:
             return vector
-        parts = [
-            new * support.radius(old) if isinstance(support, Sphere) else new
-            for support, new, old in zip(
-                self.supports, self._parts(vector), self._parts(earlier), strict=True
-            )
-        ]
+        parts = list(map(with_radius_of, self.supports, self._parts(vector), self._parts(earlier)))
         return namespace(*parts).concatenate([part.ravel() for part in parts])
 
     def around(self, draws: PyTree) -> "Layout":

@@ -86,6 +86,11 @@ class Circular(Sphere):
         return _Arc(_mean_angle(draws))
 
 
+def with_radius_of(support: Support, free: Array, earlier: Array) -> Array:
+    """`free`, as `unconstrain` made it, with any spare radius that `earlier` coordinates had."""
+    return free * support.radius(earlier) if isinstance(support, Sphere) else free
+
+
 def unwrapped(draws: np.ndarray) -> np.ndarray:
     """Angles, with leading axes (chains, draws), each within π of their circular mean."""
     draws = np.asarray(draws)

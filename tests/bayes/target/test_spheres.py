@@ -94,15 +94,22 @@ def test_the_radius_integrates_to_one(support, shape):
     assert density.sum() * (grid[1] - grid[0]) ** 2 == pytest.approx(2 * np.pi)
 
 
-def test_a_kernel_keeps_its_radii_when_another_moves_the_position():
-    target, kernel = jb.with_supports(logdensity, SUPPORTS), jb.mala()
+def test_kernels_keep_their_radii_when_another_moves_the_position():
+    import blackjax
+
+    target, moved = jb.with_supports(logdensity, SUPPORTS), INIT | {"angle": jnp.array(np.pi / 2)}
 
     @jax.jit
     def refreshed(point):
-        state = kernel.init(target, INIT)._replace(point=point)
-        return kernel.refresh(target, state, INIT | {"angle": jnp.array(np.pi / 2)}).point
+        ours, theirs = jb.mala(), jb.from_blackjax(blackjax.mala, step_size=0.1)
+        state = ours.refresh(target, ours.init(target, INIT)._replace(point=point), moved)
+        wrapped = theirs.init(target, INIT)
+        inner = wrapped.inner._replace(position={"angle": point[:2], "direction": point[2:]})
+        inner = theirs.refresh(target, wrapped._replace(inner=inner), moved).inner
+        return state.point, jnp.hstack(jax.tree.leaves(inner.position))
 
-    np.testing.assert_allclose(refreshed(np.array([2.0, 0, 0, 0, 3])), [0, 2, 0, 0, 3], atol=1e-6)
+    for point in refreshed(np.array([2.0, 0, 0, 0, 3])):
+        np.testing.assert_allclose(point, [0, 2, 0, 0, 3], atol=1e-6)
 
 
 @pytest.mark.slow
