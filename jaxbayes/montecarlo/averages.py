@@ -19,7 +19,7 @@ from jaxbayes.target import prepare_data
 from jaxbayes.target.checks import check_inputs
 from jaxbayes.target.inputs import whole_number
 
-_INDEPENDENT = ("importance", "rejection", "laplace", "variational")
+_INDEPENDENT = ("importance", "rejection", "laplace", "variational", "pathfinder")
 
 
 class Expectation(NamedTuple):

@@ -15,11 +15,14 @@ from jaxbayes.core.compile import Program
 from jaxbayes.core.keys import host_generator, typed_key
 from jaxbayes.core.problems import lists_early_problems
 from jaxbayes.core.trees import Array, PyTree, take, to_device
+from jaxbayes.results.derived import Annotations, Derived
 from jaxbayes.results.fit import Fit
+from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.problems import Problem, warn, weight_problems
 from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_density, require_scalar
 from jaxbayes.target.density import LogDensity
+from jaxbayes.target.generative import bind
 from jaxbayes.target.inputs import whole_number
 from jaxbayes.target.supports import mirror
 
@@ -55,11 +58,13 @@ class _Proposals:
         data: PyTree,
         supports: PyTree,
     ) -> None:
+        logdensity, data = bind(logdensity, data)
         self.args = typed_key(key), to_device(prepare_data(data))
         position = Program(propose).eval_shape(self.args[0])
         check_density(logdensity, position, self.args[1])
         if isinstance(logdensity, Model):
             supports = logdensity.supports if supports is None else supports
+        self.problem = logdensity, position, self.args[1]
         self.supports = mirror(position, supports)
         leaves, structure = jax.tree.flatten(self.supports)
         self.program = Program(
@@ -90,12 +95,16 @@ def importance(
     supports: PyTree = None,
     draws: int = 4000,
     smooth: bool = True,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Draw from `propose(key)`, and weigh each draw by exp(logdensity − log_proposal).
 
     Returns a weighted `Fit` of one chain. Its `estimates` are `pareto_k`, `ess`, and the log of
     the target's normaliser, `log_evidence`, with `log_evidence_error`; for that, `log_proposal`
     must be normalised. `smooth` applies Pareto smoothing, which trades a small bias for variance.
+    `derived`, `dims` and `coords` are those of `sample`.
 
     >>> from jax.scipy.stats import cauchy
     >>> fit = importance(jax.random.key(0), lambda x: -x**2 / 2, jax.random.cauchy, cauchy.logpdf)
@@ -104,6 +113,7 @@ def importance(
     """
     draws = whole_number("draws", draws, 25)
     proposals = _Proposals(key, logdensity, propose, log_proposal, data, supports)
+    annotations = Annotations(*proposals.problem, derived, dims, coords)
     positions, densities, ratios = proposals(0, draws)
     if not np.isfinite(ratios).any():
         raise ValueError(
@@ -127,7 +137,7 @@ def importance(
             "ess": weights.effective_size(log_weights),
         },
     )
-    warn(fit.problems)
+    warn((fit := annotations.add_to(fit)).problems)
     return fit
 
 
@@ -143,12 +153,16 @@ def rejection(
     supports: PyTree = None,
     draws: int = 4000,
     max_proposals: int = 10**8,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Exactly `draws` independent draws, given that logdensity ≤ log_proposal + log_bound.
 
     Returns a `Fit` of one chain, whose `estimates` are `acceptance_rate`, `log_evidence` and
     `log_evidence_error`. A proposal at which the target exceeds the envelope is reported. It raises
-    `RuntimeError` as soon as it is clear that `max_proposals` will not be enough.
+    `RuntimeError` as soon as it is clear that `max_proposals` will not be enough. `derived`,
+    `dims` and `coords` are those of `sample`.
 
     >>> fit = rejection(jax.random.key(0), jnp.log, jax.random.uniform, lambda x: 0.0, log_bound=0)
     >>> fit.draws.shape, round(fit.estimates["acceptance_rate"], 1)
@@ -160,6 +174,7 @@ def rejection(
     if not math.isfinite(log_bound := float(log_bound)):
         raise ValueError(f"log_bound must be finite, but it is {log_bound}.")
     proposals = _Proposals(key, logdensity, propose, log_proposal, data, supports)
+    annotations = Annotations(*proposals.problem, derived, dims, coords)
     generator, size = host_generator(key), min(proposals.batch, 2**15)
     kept, accepted, proposed, exceeded, highest = [], 0, 0, 0, -math.inf
     while accepted < draws:
@@ -202,7 +217,7 @@ def rejection(
             f"{highest:.6g}, or use a proposal with heavier tails."
         )
         fit.problems.append(Problem("envelope", message))
-    warn(fit.problems)
+    warn((fit := annotations.add_to(fit)).problems)
     return fit
 
 
@@ -217,11 +232,13 @@ def resample(key: Array, fit: Fit, *, draws: int | None = None) -> Fit:
     count = round(weights.effective_size(fit.log_weights)) if draws is None else draws
     generator = host_generator(key)
     chosen = weights.systematic(generator, fit.log_weights, whole_number("draws", count))
-    positions, stats = take(batches.pooled((fit.draws, fit.stats)), chosen[None])
+    pooled = batches.pooled((fit.draws, fit.stats, fit.derived))
+    positions, stats, derived = take(pooled, chosen[None])
     return replace(
         fit,
         draws=positions,
         stats=stats,
+        derived=derived,
         problems=list(fit.problems),
         log_weights=None,
         method=f"{fit.method}, resampled",

@@ -21,8 +21,9 @@ from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device
 from jaxbayes.kernels import Kernel, hmc
 from jaxbayes.kernels.contract import KernelLike, as_kernel
 from jaxbayes.montecarlo.population import Population
-from jaxbayes.results.derived import Annotations
+from jaxbayes.results.derived import Annotations, Derived
 from jaxbayes.results.fit import Fit
+from jaxbayes.results.labels import Coords, Dims
 from jaxbayes.results.problems import Problem, warn
 from jaxbayes.target import Model, Target, prepare_data
 from jaxbayes.target.checks import check_density, require_scalar
@@ -199,7 +200,7 @@ def _draw(propose: Callable[[Array], PyTree], index: Array, key: Array) -> PyTre
 def from_proposal(
     key: Array,
     model: LogDensity,
-    propose: Callable[[Array], PyTree],
+    propose: Callable[[Array], PyTree] | None,
     log_proposal: LogDensity | None,
     data: PyTree,
     supports: PyTree,
@@ -213,6 +214,11 @@ def from_proposal(
                 "log-density with both propose and log_proposal."
             )
         log_proposal = model.log_prior
+        # A generative model's prior follows its data, which may have changed since the user saw it.
+        is_own = propose is None or isinstance(getattr(propose, "__self__", None), GenerativeModel)
+        propose = model.draw_prior if is_own and isinstance(model, GenerativeModel) else propose
+    if not callable(propose):
+        raise TypeError(f"smc needs a function propose(key), but it got {propose!r:.60}.")
     index = np.arange(count, dtype=np.uint32)
     positions = batches.map_draws(Program(_draw, propose), index, typed_key(key))
     first = take(positions, 0)
@@ -240,6 +246,9 @@ def smc(
     draws: int = 2000,
     steps: int | None = None,
     ess_fraction: float = 0.7,
+    derived: Derived | None = None,
+    dims: Dims | None = None,
+    coords: Coords | None = None,
 ) -> Fit:
     """Temper from a distribution that is easy to draw from to the posterior.
 
@@ -259,6 +268,7 @@ def smc(
         draws: particles in each of them.
         steps: of the kernel at each temperature. By default, until the particles have mixed.
         ess_fraction: the share of the effective sample size that each temperature keeps.
+        derived: as in `sample`, and so are `dims` and `coords`.
 
     >>> model = Model(jax.scipy.stats.norm.logpdf, lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu))
     >>> fit = smc(jax.random.key(0), model, jax.random.normal, data=[2.0])
@@ -271,14 +281,10 @@ def smc(
     count = whole_number("chains", chains) * whole_number("draws", draws, 10)
     steps = None if steps is None else whole_number("steps", steps)
     model, data = bind(model, data)
-    if propose is None and log_proposal is None and isinstance(model, GenerativeModel):
-        propose = model.draw_prior
-    if not callable(propose):
-        raise TypeError(f"smc needs a function propose(key), but it got {propose!r:.60}.")
     data = to_device(prepare_data(data))
     path, positions = from_proposal(key, model, propose, log_proposal, data, supports, count)
     kernel.validate(take(positions, 0), path((0.0, data)).supports)
-    annotations = Annotations(model, take(positions, 0), data, None, None, None)
+    annotations = Annotations(model, take(positions, 0), data, derived, dims, coords)
     fit = temper(
         key,
         path,

@@ -80,3 +80,18 @@ def test_resampling_follows_the_weights_and_the_supports():
 def test_bad_input_is_named(logdensity, log_proposal, message):
     with pytest.raises(ValueError, match=message):
         jb.importance(KEY, logdensity, jax.random.normal, log_proposal)
+
+
+def test_derived_quantities_and_labels_follow_their_draws_through_resampling():
+    fit = jb.importance(
+        jax.random.key(0),
+        lambda x: -(x**2) / 2,
+        jax.random.cauchy,
+        jax.scipy.stats.cauchy.logpdf,
+        derived=lambda x: {"multiples": x * np.array([2, 3])},
+        dims={"multiples": ["times"]},
+        coords={"times": ["two", "three"]},
+    )
+    resampled = jb.resample(jax.random.key(1), fit, draws=100)
+    np.testing.assert_allclose(resampled.derived["multiples"][..., 0], 2 * resampled.draws)
+    assert "multiples[three]" in resampled.summary()
