@@ -1,7 +1,7 @@
 """A model with its arguments, which `data=` replaces by name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,12 +57,12 @@ class Call:
                 f"data must be a dict of the model's arguments, {inspect.signature(self.model)}, "
                 f"by name, but it is {given}."
             )
-        new = {
-            name: np.asarray(value)
-            if is_number_list(value) and not isinstance(self.arguments.get(name), list)
-            else value
-            for name, value in data.items()
-        }
+        new = {name: _like(self.arguments.get(name), value) for name, value in data.items()}
+        return Call(self.model, self.arguments | new, self.positional)
+
+    def with_arrays(self, names: Iterable[str]) -> "Call":
+        """The call with NumPy arrays for any pandas columns among these arguments."""
+        new = {n: jax.tree.map(lambda x: _like(None, x), self.arguments[n]) for n in names}
         return Call(self.model, self.arguments | new, self.positional)
 
     def _takes(self, name: str) -> bool:
@@ -79,6 +79,12 @@ class Call:
             for name, value in self.arguments.items()
             if leaves[name] and not is_number_list(value) and all(map(_is_numeric, leaves[name]))
         }
+
+
+def _like(old: Any, new: Any) -> Any:
+    """A list or a pandas column becomes an array, unless it replaces one of its own kind."""
+    is_column = is_number_list(new) or (hasattr(new, "to_numpy") and new.ndim == 1)
+    return np.asarray(new) if is_column and type(new) is not type(old) else new
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -34,7 +34,7 @@ class NumPyroModel(GenerativeModel):
     def __init__(self, call: Call, found: Survey, *, bound: bool = False) -> None:
         derived = self._deterministic if found.deterministic else None
         super().__init__(self._log_prior, self._log_likelihood, found.supports, derived, found.dims)
-        self._call, self._survey, self._is_bound = call, found, bound
+        self._call, self._survey, self._is_bound = call.with_arrays(found.traced), found, bound
         self._aliases, self._shared = found.aliases, found.shared
         self.model, self.args, self.kwargs = call.model, call.args, call.kwargs
 

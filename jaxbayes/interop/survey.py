@@ -55,7 +55,7 @@ def survey(call: Call) -> Survey:
     if not found.traced_bounds:
         return found
     # With only the latent values traced, a bound is traced just if it depends on one.
-    exact = _survey(call, {}, eager=True)
+    exact = _survey(call.with_arrays(found.traced), {}, eager=True)
     return replace(exact, traced=found.traced, traced_bounds=exact.supports != found.supports)
 
 

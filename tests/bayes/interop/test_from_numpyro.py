@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro.infer.util import log_density, potential_energy
 
@@ -135,3 +136,14 @@ def test_a_prior_that_cannot_be_drawn_from_is_named():
         jb.smc(KEY, *jb.from_numpyro(model, dist.ImproperUniform(dist.constraints.real, (), ())))
     with pytest.raises(ValueError, match='"x" is masked or scaled'):
         jb.smc(KEY, *jb.from_numpyro(numpyro.handlers.scale(model, 0.5), dist.Normal()))
+
+
+def test_pandas_columns_serve_as_arguments_and_a_frame_as_data():
+    def model(group, y):
+        means = numpyro.sample("means", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(means[group], 1), obs=y)
+
+    frame = pd.DataFrame({"group": [1, 0, 1], "y": [0.5, 1.0, 2.0]})
+    converted = jb.from_numpyro(model, frame.group, frame.y)
+    data = prepare_problem(*converted, frame.assign(y=-frame.y))[3]
+    assert jax.tree.map(list, data) == {"group": [1, 0, 1], "y": [-0.5, -1, -2]}
