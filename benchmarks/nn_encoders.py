@@ -75,7 +75,8 @@ def peer(name: str, folder: Path) -> None:
     inputs = AutoTokenizer.from_pretrained(name)(PAIRS, padding=True, pad_to_multiple_of=8)
     inputs = {key: torch.tensor(inputs[key]) for key in ("input_ids", "attention_mask")}
     with torch.no_grad():
-        states = AutoModel.from_pretrained(name)(**inputs).last_hidden_state
+        # In float32 its own rounding is near the tolerance.
+        states = AutoModel.from_pretrained(name).double()(**inputs).last_hidden_state
     np.save(folder / "states.npy", states.numpy())
 
 

@@ -43,7 +43,13 @@ def read_definition(source: Source) -> tuple[dict[str, Any], dict[str, Any]] | N
         usual = _override(definition, family, settings)
         settings = settings or {}
         if "added_tokens_decoder" not in settings:
-            settings |= source.read_json("special_tokens_map.json") or {}
+            mapped = source.read_json("special_tokens_map.json") or {}
+            # Transformers 5 normalises these like ordinary words if added_tokens.json has them.
+            older = source.read_json("added_tokens.json") or {}
+            extra = mapped.pop("additional_special_tokens", None) or []
+            if extra := [token for token in extra if _content(token) not in older]:
+                mapped["additional_special_tokens"] = extra
+            settings |= mapped
         settings = {f"{role}_token": token for role, token in usual.items()} | settings
         definition["added_tokens"] = _added_tokens(source, definition, settings)
     except (AttributeError, KeyError, TypeError) as error:

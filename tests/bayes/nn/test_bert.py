@@ -176,6 +176,8 @@ def ids_with(folder, text, **files):
 def test_added_tokens_are_matched_whole(folder):
     files = {"added_tokens": {"Noir": 9, "[E1]": 10}}
     files["special_tokens_map"] = {"additional_special_tokens": ["[E1]"]}
+    assert ids_with(folder, "[E1] [e1]", **files) == [10, 10]
+    files["tokenizer_config"] = files["special_tokens_map"]
     assert ids_with(folder, "a NOIR[E1] film [e1]", **files) == [8, 9, 10, 6, 1, 1, 1]
     listed = {"added_tokens_decoder": {"9": {"content": "Gem", "normalized": False}}}
     assert ids_with(folder, "Gem gem", tokenizer_config=listed) == [9, 1]
