@@ -61,13 +61,15 @@ class NutsProgram(ChainProgram):
         self._density = self.traced(density, point)
         self._probe = self.placement.lower_once(_value_and_gradient, self._density, job.data, point)
         # The sampler is traced while the check of the start compiles.
-        compiling = in_background(self._probe.compile)
+        in_background(self._probe.compile)
         states = stack([self._state(point, point.sum(), point)] * self.placement.chains)
         states = schedule.begin(states) if job.tuned else states
         noise = self._noise(np.zeros((self.placement.chains, 2), int), 0, 0)
         run = Chain.ticking if self.placement.batched else Chain.nested
         self.executable = self.placement.lower(_chunk, *self._arguments(states, noise, 0, 0), run)
-        compiling.result()
+
+    def compile_ahead(self) -> None:
+        in_background(self.executable.compile)
 
     def _point(self, position: PyTree) -> np.ndarray:
         with np.errstate(all="ignore"):

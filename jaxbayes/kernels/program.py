@@ -141,6 +141,9 @@ class ChainProgram(abc.ABC):
         except (jax.errors.JaxRuntimeError, ValueError):
             return np.nan, np.full_like(point, np.nan)
 
+    def compile_ahead(self) -> None:  # noqa: B027
+        """Begin to compile `executable` in the background, if it is lowered before `prepare`."""
+
     def use(self, coordinates: Any) -> None:  # noqa: B027
         """For a program whose coordinates change in warm-up: those that its states are in."""
 

@@ -60,6 +60,7 @@ class Reparameterized(ChainProgram):
 
         z = self._vectors(take(job.position, None))[0]
         self._inner = build(Job(z, job.placement, self._data(), logdensity))
+        self._inner.compile_ahead()
 
     def _data(self) -> PyTree:
         return self.job.data, self.placement.share(self._coordinates)

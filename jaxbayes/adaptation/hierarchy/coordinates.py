@@ -85,6 +85,10 @@ class Stage(NamedTuple):
     """Where the user's coordinate is the effect divided by its scale."""
     heavy_tailed: Bool[Array, ""] | None = None
     """Present if the prior is not normal, and p is that of a normal one like it."""
+    noise: Scaling | None = None
+    """A scale of the data's part, q and n, where it is as loosely known as the prior's."""
+    noise_line: Float[Array, " 2"] | None = None
+    """The log of that factor is the first of these, plus the second times a · h."""
 
     def given(self, logs: Array, earlier: Array) -> "_Conditional":
         """What is known of these effects before they are placed."""
@@ -93,16 +97,18 @@ class Stage(NamedTuple):
         def linear(intercept: Array, slopes: Array | None) -> Array:
             return intercept if slopes is None else intercept + xp.matvec(slopes, earlier)
 
-        mean = linear(self.data_intercept, self.data_slopes)
+        data = linear(self.data_intercept, self.data_slopes)
         if self.scaling is None:
-            return _Conditional(mean)
+            return _Conditional(data)
         exponent, prior = self.scaling(logs), linear(self.prior_intercept, self.prior_slopes)
         weight = xp.exp(exponent - self.offset)
-        precision = weight * self.prior_precision + self.data_precision
+        data_weight: Any = 1.0
+        if self.noise is not None and self.noise_line is not None:
+            data_weight = xp.exp(self.noise_line[0] + self.noise_line[1] * self.noise(logs))
+        precision = weight * self.prior_precision + data_weight * self.data_precision
+        mean = (weight * prior + data_weight * data) / precision
         log_factor = None if self.noncentred is None else xp.where(self.noncentred, exponent / 2, 0)
-        return _Conditional(
-            (weight * prior + mean) / precision, precision, weight, prior, log_factor
-        )
+        return _Conditional(mean, precision, weight, prior, log_factor, data, data_weight)
 
 
 class _Conditional(NamedTuple):
@@ -112,6 +118,8 @@ class _Conditional(NamedTuple):
     prior: Array = None
     log_factor: Array = None
     """From the effect to the user's coordinate."""
+    data: Array = None
+    data_weight: Any = 1.0
 
     @property
     def sd(self) -> Any:
@@ -225,7 +233,7 @@ class Coordinates(NamedTuple):
                 result[:, span] = users = (total - through_later[:, span]) / known.factor
             pull, earlier = along * known.sd**2, through_later[:, head.stop : span.start]
             if stage.data_slopes is not None:
-                earlier += pull @ stage.data_slopes
+                earlier += (known.data_weight * pull) @ stage.data_slopes
             if stage.prior_slopes is not None:
                 earlier += (known.weight * pull) @ stage.prior_slopes
             if stage.scaling is not None:
@@ -234,6 +242,9 @@ class Coordinates(NamedTuple):
                 if stage.noncentred is not None:
                     slope += stage.noncentred * (values * users + 1) / 2
                 stage.scaling.add_gradient(through_later[:, head], slope)
+                if stage.noise is not None and stage.noise_line is not None:
+                    slope = known.data_weight * (pull * known.data - stage.data_precision * shrunk)
+                    stage.noise.add_gradient(through_later[:, head], stage.noise_line[1] * slope)
         change = through_later[:, head] * log_scale_slope(z[:, head], self.floors)
         result[:, head] += change if of_sampler else -change
         return result if of_sampler else result[:, self.places]
@@ -248,10 +259,13 @@ class Coordinates(NamedTuple):
             if stage.scaling is None:
                 return blank
             prior = ones * (stage.noncentred is not None and stage.noncentred)
-            kept = {
-                name: getattr(stage, name) for name in ("scaling", "noncentred", "heavy_tailed")
-            }
-            return blank._replace(prior_precision=prior, data_precision=1 - prior, **kept)
+            return blank._replace(
+                scaling=stage.scaling,
+                prior_precision=prior,
+                data_precision=1 - prior,
+                noncentred=stage.noncentred,
+                noise=stage.noise,
+            )
 
         return self._replace(stages=tuple(map(reset, self.stages)))
 
@@ -261,15 +275,18 @@ class Coordinates(NamedTuple):
 
     def stored(self) -> dict[str, Any]:
         """As plain values."""
-        stages = [s._asdict() | {"scaling": s.scaling and list(s.scaling)} for s in self.stages]
+        stages = [
+            {name: list(x) if isinstance(x, Scaling) else x for name, x in stage._asdict().items()}
+            for stage in self.stages
+        ]
         return {"order": self.order, "floors": self.floors, "stages": stages}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Coordinates":
         """The inverse of `stored`."""
         stages = tuple(
-            Stage(**s | {"scaling": s["scaling"] and Scaling(*s["scaling"])})
-            for s in stored["stages"]
+            Stage(**{name: Scaling(*x) if isinstance(x, list) else x for name, x in stage.items()})
+            for stage in stored["stages"]
         )
         order = stored["order"]
         return cls(order, np.argsort(order).astype(order.dtype), stored["floors"], stages)

@@ -94,6 +94,8 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
                 prior_intercept=from_prior,
                 data_intercept=intercept - from_prior,
             )
+        if stage.noise is not None:
+            stage = stage._replace(noise_line=np.append(-stage.noise(logs[order]), 1))
         stages.insert(0, stage)
         total[earlier, earlier] -= slopes.T @ slopes
         gradient[earlier] -= slopes.T @ pull

@@ -28,23 +28,8 @@ def plan(probes: Probes, start: Vector) -> Coordinates | None:
         return None
     scales = np.unique(np.concatenate([link.term.scaling.parents.ravel() for link in links]))
     terms = [term.only(~np.isin(term.rows, scales)) for term in _terms(links, len(start))]
-    point = start + probes.offsets(len(start)) / 2
-    blocks, alone, means, size = list[Term](), list[Term](), set[int](), 0
-    for term in sorted((t for t in terms if len(t.rows)), key=lambda term: len(term.rows)):
-        may_be_block = len(term.scaling.parents) == 1 and len(blocks) < _MOST_BLOCKS
-        size_with = size + len(term.rows)
-        fits = may_be_block and size_with <= _MOST_IN_BLOCKS and len(terms) <= 2 * _MOST_BLOCKS
-        if not term.is_normal:
-            shares_rows = sum(np.isin(other.rows, term.rows).any() for other in terms) > 1
-            if fits and not shares_rows:
-                blocks.append(term)
-                size = size_with
-        elif not fits and (is_mean := _means(probes, term, point)) is not None:
-            alone.append(term.only(~is_mean))
-            means.update(term.rows[is_mean].tolist())
-        elif may_be_block and size_with <= _MOST_IN_A_SERIES:
-            blocks.append(term)
-            size = size_with
+    terms = _with_noise([term for term in terms if len(term.rows)])
+    blocks, alone, means = _sorted(probes, terms, start + probes.offsets(len(start)) / 2)
     if not blocks and not alone:
         return None
 
@@ -64,6 +49,46 @@ def plan(probes: Probes, start: Vector) -> Coordinates | None:
     if last:
         stages.append((last.rows, last, bool(means)))
     return _blank(probes, [stage for stage in stages if len(stage[0])], last)
+
+
+def _sorted(
+    probes: Probes, terms: list[Term], point: Vector
+) -> tuple[list[Term], list[Term], set[int]]:
+    """The blocks, the effects that are placed alone, and the coordinates in the latter's means."""
+    blocks, alone, means = list[Term](), list[Term](), set[int]()
+    for term in sorted(terms, key=lambda term: len(term.rows)):
+        may_be_block = len(term.scaling.parents) == 1 and len(blocks) < _MOST_BLOCKS
+        size = sum(len(each.rows) for each in [*blocks, term])
+        fits = may_be_block and size <= _MOST_IN_BLOCKS and len(terms) <= 2 * _MOST_BLOCKS
+        may_be_series = may_be_block and size <= _MOST_IN_A_SERIES
+        if not term.is_normal:
+            if fits and sum(np.isin(other.rows, term.rows).any() for other in terms) == 1:
+                blocks.append(term)
+        elif fits or (may_be_series and term.noise):
+            blocks.append(term)
+        elif (is_mean := _means(probes, term, point)) is not None:
+            alone.append(term.only(~is_mean)._replace(noise=None))
+            means.update(term.rows[is_mean].tolist())
+        elif may_be_series:
+            blocks.append(term)
+    return blocks, alone, means
+
+
+def _with_noise(terms: list[Term]) -> list[Term]:
+    """Of two terms of much the same effects, as in a state-space model, one becomes the noise."""
+    kept = list[Term]()
+    for term in sorted(terms, key=lambda term: -len(term.rows)):
+        for number, other in enumerate(kept):
+            are_plain = all(t.is_normal and len(t.scaling.parents) == 1 for t in (term, other))
+            covers = (
+                4 * len(term.rows) > 3 * len(other.rows) and np.isin(term.rows, other.rows).all()
+            )
+            if are_plain and covers and not other.noise:
+                kept[number] = other._replace(noise=term.scaling)
+                break
+        else:
+            kept.append(term)
+    return kept
 
 
 def _terms(links: list[Link], size: int) -> list[Term]:
@@ -102,7 +127,7 @@ def _pooled(terms: list[Term], free: np.ndarray) -> Term:
         return terms[0].only(free[terms[0].rows])
     width = max(term.scaling.parents.shape[1] for term in terms)
     parents, exponents = np.zeros((len(free), width), int), np.zeros((len(free), width))
-    for rows, scaling, _ in terms:
+    for rows, scaling, *_ in terms:
         padding = (0, 0), (0, width - scaling.parents.shape[1])
         parents[rows] = np.pad(scaling.parents, padding, "edge")
         exponents[rows] = np.pad(scaling.exponents, padding)
@@ -154,15 +179,19 @@ def _blank(
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros(shape, float_dtype())
 
+    def placed(scaling: Scaling) -> Scaling:
+        return Scaling(places[scaling.parents], scaling.exponents.astype(float_dtype()))
+
     for rows, term, has_means in planned:
         vector, slopes = zeros(len(rows)), zeros(len(rows), earlier) if earlier else None
         basis = vector if term and term is alone else zeros(len(rows), len(rows))
         stage = Stage(vector, basis, vector, slopes)
         if term:
-            parents, exponents = term.scaling
             stage = stage._replace(
-                scaling=Scaling(places[parents], exponents.astype(vector.dtype)),
-                offset=zeros(len(parents)),
+                scaling=placed(term.scaling),
+                offset=zeros(len(term.scaling.parents)),
+                noise=term.noise and placed(term.noise),
+                noise_line=term.noise and zeros(2),
                 heavy_tailed=None if term.is_normal else np.ones((), bool),
                 prior_intercept=vector,
                 prior_slopes=slopes if has_means else None,
@@ -191,8 +220,11 @@ def describe(coordinates: Coordinates, layout: Layout) -> str:
             listed.append(name)
         return ", ".join(listed[:4]) + f" and {len(listed) - 4} more" * (len(listed) > 4)
 
+    def scales(stage: Stage) -> np.ndarray:
+        return np.unique(np.hstack([s.parents.ravel() for s in (stage.scaling, stage.noise) if s]))
+
     parts = [
-        f"{names(np.arange(span.start, span.stop))} by {names(np.unique(stage.scaling.parents))}"
+        f"{names(np.arange(span.start, span.stop))} by {names(scales(stage))}"
         for stage, span in zip(coordinates.stages, coordinates.spans[1:], strict=True)
         if stage.scaling is not None
     ]

@@ -24,12 +24,14 @@ class Term(NamedTuple):
     """The coordinates whose gradient it reaches: the effects, and what their mean is made of."""
     scaling: Scaling
     is_normal: bool = True
+    noise: Scaling | None = None
+    """The scale of another term of the same effects, such as their measurements."""
 
     def only(self, mask: np.ndarray) -> "Term":
         """The same term, at some of its rows."""
         shared = len(self.scaling.parents) == 1
         scaling = self.scaling if shared else Scaling(*(x[mask] for x in self.scaling))
-        return Term(self.rows[mask], scaling, self.is_normal)
+        return self._replace(rows=self.rows[mask], scaling=scaling)
 
 
 def _ends(layout: Layout) -> tuple[Vector, Vector]:
@@ -63,7 +65,7 @@ class Probes:
     def factors(self, points: np.ndarray) -> np.ndarray:
         """The user's coordinates over the centred ones."""
         exponents = np.zeros(points.shape)
-        for rows, scaling, _ in self.noncentred:
+        for rows, scaling, *_ in self.noncentred:
             exponents[..., rows] += scaling(log_scale(points, self.floors)) / 2
         return np.exp(exponents)
 

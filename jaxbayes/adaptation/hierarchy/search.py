@@ -108,22 +108,27 @@ def _usual_or_shown(shown: Vector) -> Vector:
     return np.append(_EXPONENTS, middle) if is_shared and is_new else _EXPONENTS
 
 
-def _scaling(
+def _parents(
     probes: Probes, scales: Indices, rows: Indices, point: Vector, step: float, exponent: float
-) -> Scaling:
-    """Which of the `scales` each row follows. Moving half of them gives one bit of that."""
-    numbers, index = np.arange(len(scales)), np.zeros(len(rows) if len(scales) > 1 else 1, int)
+) -> np.ndarray | None:
+    """Which one of the `scales` each row follows, as a column. None if most follow several.
 
-    def change(chosen: Indices) -> Vector:
-        return abs(probes(probes.rescaled(point, chosen, step))[rows] - gradient)
+    Moving half of the scales gives one bit of the answer.
+    """
+    if len(scales) == 1:
+        return scales[None]
+    numbers, index, gradient = np.arange(len(scales)), np.zeros(len(rows), int), probes(point)[rows]
 
-    if len(scales) > 1:
-        gradient = probes(point)[rows]
-        whole = change(scales)
-        for bit in range((len(scales) - 1).bit_length()):
-            index += (change(scales[numbers >> bit & 1 == 1]) > whole / 2) << bit
-    parents = scales[np.minimum(index, len(scales) - 1), None]
-    return Scaling(parents, np.full(parents.shape, exponent))
+    def change(steps: Vector | float) -> Vector:
+        return probes(probes.rescaled(point, scales, steps))[rows] - gradient
+
+    whole = change(step)
+    for bit in range((len(scales) - 1).bit_length()):
+        index += (change(step * (numbers >> bit & 1)) / whole > 0.5) << bit
+    index, steps = np.minimum(index, len(scales) - 1), step * abs(probes.offsets(len(scales)))
+    expected = whole * np.expm1(exponent * steps[index]) / np.expm1(exponent * step)
+    agrees = abs(change(steps) / expected - 1) < _TOLERANCE
+    return scales[index, None] if agrees.mean() > 0.8 else None
 
 
 def _noncentred(
@@ -143,9 +148,9 @@ def _noncentred(
     point = np.where((exponents != 0) | (probes.is_real & (gradient == 0)), 0.0, elsewhere)
     exponent = _commonest(exponents)
     rows = np.flatnonzero(proportional(point, probes(point)) == exponent)
-    if not len(rows):
+    if not len(rows) or (parents := _parents(probes, scales, rows, point, step, exponent)) is None:
         return None
-    return Term(rows, _scaling(probes, scales, rows, point, step, -2 * exponent))
+    return Term(rows, Scaling(parents, np.full(parents.shape, -2 * exponent)))
 
 
 def _follow(
@@ -167,7 +172,9 @@ def _link(probes: Probes, scales: Indices, exponent: float, point: Vector) -> Li
     reached, gradient, sharp = _follow(probes, scales, exponent, point)
     if not len(reached):
         return None
-    term = Term(reached, _scaling(probes, scales, reached, sharp, 2 / exponent, exponent))
+    if (parents := _parents(probes, scales, reached, sharp, 2 / exponent, exponent)) is None:
+        return None
+    term = Term(reached, Scaling(parents, np.full(parents.shape, exponent)))
 
     def is_quadratic(rows: Indices) -> bool:
         """Whether the term is so in these rows together, and falls away from its peak."""

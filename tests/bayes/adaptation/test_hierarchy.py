@@ -111,18 +111,20 @@ def test_a_noise_scale_or_an_intercept_is_no_hierarchy(name):
 
 
 def every_kind_of_stage():
-    """Bounded, local and non-centred scales, three levels, and a fixed effect."""
+    """Bounded, local, noise and non-centred scales, three levels, and a fixed effect."""
 
     def logdensity(p, d):
         prior = normal(p["top"], 0, p["s"][0]) + normal(p["mid"], p["top"].repeat(2), p["s"][1])
         prior += normal(p["z"], 0, 1) + normal(p["few"], p["mid"][0], p["local"])
         prior += normal(p["local"], 0, 1) + normal(p["variance"], 0, 1) + normal(p["beta"], 0, 3)
+        prior += normal(p["top"], 0.5, p["noise"]) + normal(p["noise"], 0, 1)
         effects = [p["mid"], p["z"] * p["variance"] ** 0.5, p["few"], p["beta"][None]]
         return prior + normal(d["y"], d["x"] @ jnp.concatenate(effects), 1.0)
 
     init = {"top": np.zeros(2), "mid": np.zeros(4), "z": np.zeros(3), "few": np.zeros(9)}
-    init |= {"s": np.ones(2), "local": np.ones(9), "variance": 1.0, "beta": 0.0}
+    init |= {"s": np.ones(2), "local": np.ones(9), "variance": 1.0, "noise": 1.0, "beta": 0.0}
     supports = {"s": jb.interval(0.001, 10), "local": jb.positive, "variance": jb.positive}
+    supports["noise"] = jb.positive
     rng = np.random.default_rng(0)
     return Posterior(
         logdensity, init, supports, {"x": rng.normal(size=(9, 17)), "y": rng.normal(size=9)}
@@ -131,7 +133,7 @@ def every_kind_of_stage():
 
 def test_the_inverse_the_jacobian_and_the_gradients_hold_for_any_values(x64):
     probed = Probed(every_kind_of_stage())
-    assert str(probed) == "top by s[0]; mid by s[1]; z by variance; few by local."
+    assert str(probed) == "top by noise, s[0]; mid by s[1]; z by variance; few by local."
     fit, rng = probed.fitted(), np.random.default_rng(1)
     np.testing.assert_allclose(
         fit.neutral().inverse(probed.start[None] + 1)[0], (probed.start + 1)[fit.order]
