@@ -28,7 +28,7 @@ from jaxbayes.run.checkpoint import Checkpoint
 from jaxbayes.run.loop import Loop, Moment, Revise
 from jaxbayes.run.memory import require_room
 from jaxbayes.run.progress import ProgressBar
-from jaxbayes.run.reparameterized import Reparameterized, find_hierarchy
+from jaxbayes.run.reparameterized import SETTLES_AFTER, Reparameterized, find_hierarchy
 from jaxbayes.run.scouting import scout
 from jaxbayes.run.stepping import Stepper
 from jaxbayes.target.density import LogDensity
@@ -138,6 +138,7 @@ class Run:
         if coordinates:
             program = Reparameterized(program, self._program, coordinates)
             states, revisions = program.start(self._plain.positions(states)), [program.refit]
+            warmup = warmup._replace(unsettled_until=SETTLES_AFTER)
         if self.search and follows_gradients:
             revisions.append(scout)
         states = states if warmup.done else schedule.begin(states)

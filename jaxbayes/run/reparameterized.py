@@ -24,6 +24,8 @@ from jaxbayes.target import Target, checks
 _SHORTEST_WARMUP = 50
 _FITS = (15, 35, 80, 200, 500)
 """The steps after which the map is fitted. Before the first, the chains are still on their way."""
+SETTLES_AFTER = _FITS[2]
+"""Earlier draws have seen too little of the scales' range."""
 _VALUES_AT_ONCE = 2**18
 
 

@@ -48,7 +48,10 @@ def scout(loop: Loop, moment: Moment, seen: list[History]) -> tuple[Moment, list
         state = keep_tuning(state, take(moment.states, [chain]))
         states = take(jax.tree.map(lambda *x: np.concatenate(x), moment.states, state), index)
         restart = [elapsed, chain, -1, peak.log_mass - masses.min()]
-        warmup = warmup._replace(restarts=[*warmup.restarts, restart], unsettled_until=elapsed + 1)
+        warmup = warmup._replace(
+            restarts=[*warmup.restarts, restart],
+            unsettled_until=max(warmup.unsettled_until, elapsed + 1),
+        )
         moment = moment._replace(states=states)
     return moment._replace(warmup=warmup), seen
 

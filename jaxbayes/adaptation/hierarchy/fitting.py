@@ -14,9 +14,7 @@ from jaxbayes.adaptation.hierarchy.coordinates import Coordinates, Scaling, Stag
 from jaxbayes.adaptation.hierarchy.probes import Probes, Term, Vector, moved
 
 Matrix = Float[np.ndarray, "rows columns"]
-_STEP = (
-    0.03  # of a coordinate's spread: small against a change of curvature, large against rounding
-)
+_LEAST_STEP = 0.003  # of a coordinate's spread; rounding makes it ten times that in float32
 _COLOURS = 32  # Effects that are placed alone are moved in this many groups.
 _NEAR_ZERO = (
     10  # spreads, within which the origin is zero: there a shrunken effect keeps its digits
@@ -29,6 +27,8 @@ class _Curvature(NamedTuple):
     total: Matrix
     priors: list[Matrix | None]
     """Each stage's own term, at its rows."""
+    error: Vector
+    """About how wrong a row of `total` is, as its asymmetry shows."""
 
 
 def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinates | None:
@@ -46,8 +46,9 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
     draws = draws / probes.factors(draws)
     centre = np.median(draws, 0)
     spread = np.median(abs(draws - centre), 0) * 1.5
+    step = max(6 * probes.rounding ** (1 / 3), _LEAST_STEP)
     # Powers of two, from a centre that is a multiple of them, are not rounded.
-    steps = 2.0 ** np.round(np.log2(_STEP * spread + 1e3 * probes.rounding * abs(centre) + 1e-30))
+    steps = 2.0 ** np.round(np.log2(step * spread + 1e3 * probes.rounding * abs(centre) + 1e-30))
     centre = np.round(centre / steps) * steps
     origin, effects = centre.copy(), order[head.stop :]
     origin[effects] *= (abs(centre) > _NEAR_ZERO * spread)[effects]
@@ -55,7 +56,7 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
     for term, stage in zip(terms, coordinates.stages, strict=True):
         if term and stage.heavy_tailed is not None:
             probes.treat_as_normal(term, centre)
-    total, priors = _curvature(coordinates, terms, probes, centre, steps)
+    total, priors, error = _curvature(coordinates, terms, probes, centre, steps)
     gradient, distance = probes(centre)[effects], (centre - origin)[effects]
     logs, stages = log_scale(centre, probes.floors), list[Stage]()
     for stage, span, term, prior in [*zip(coordinates.stages, spans, terms, priors, strict=True)][
@@ -72,7 +73,9 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
         if alone:
             basis, shares = _each_alone(*_diagonals(term, probes, centre, steps))
         else:
-            basis, shares = _block(total[own, own], prior[:, own], 10 * probes.rounding)
+            # A direction that the data only seem to bound would have a funnel at large scales.
+            doubt = np.diag(error[own]) if term else 0.0
+            basis, shares = _block(total[own, own] - doubt, prior[:, own], 10 * probes.rounding)
 
         def along(values: np.ndarray, basis: np.ndarray = basis) -> np.ndarray:
             return (basis * values.T).T if basis.ndim == 1 else basis.T @ values
@@ -128,8 +131,9 @@ def _curvature(
             first = 0 if stage.prior_slopes is not None else span.start
             if term and prior is not None and first <= head.stop + column < span.stop:
                 prior[:, column] = (base - probes.prior_gradient(term, up, above)) / step
+    error = abs(total[:count] - total[:count].T).sum(1)
     total[:count] = (total[:count] + total[:count].T) / 2
-    return _Curvature(total, priors)
+    return _Curvature(total, priors, error)
 
 
 def _diagonals(
