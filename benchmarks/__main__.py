@@ -1,19 +1,21 @@
 """Run ours and the peers in fresh processes, and write JSON, tables and a plot.
 
 Results gather in --out job by job, so the same command resumes a run. The exit status is 1 when a
-run of ours fails its accuracy gate. For a short visit to a GPU or a TPU, see
+run of ours fails its accuracy gate. `python -m benchmarks run NAME` runs one slice alone, with
+options of its own that `--help` after it lists. For a short visit to a GPU or a TPU, see
 `python -m benchmarks accelerator --help`.
 """
 
 import argparse
 import math
+import runpy
 import signal
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.accelerator import command as accelerator
-from benchmarks.sampling import hierarchies, schedule, sources
+from benchmarks.bayes.sampling import hierarchies, schedule, sources
 from benchmarks.suite import machine, results, slices
 from benchmarks.suite.options import Options
 
@@ -93,6 +95,12 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments[:1] == ["accelerator"]:
         return accelerator.main(arguments[1:])
     parser = _parser()
+    if arguments[:1] == ["run"]:
+        if len(arguments) < 2 or arguments[1] not in slices.MODULES:
+            parser.error(f"run needs one of these names: {', '.join(slices.MODULES)}.")
+        sys.argv = arguments[1:]
+        runpy.run_module(slices.MODULES[arguments[1]], run_name="__main__", alter_sys=True)
+        return 0
     given = parser.parse_args(arguments)
     mode = "smoke" if given.smoke else "quick" if given.quick else "full"
     for name, value in ({"metrics": _METRICS} | _DEFAULTS[mode]).items():

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 import jaxbayes as jb
-from benchmarks import exact
 from benchmarks.accelerator.parts import Result, Scope
-from benchmarks.posteriors import scalars
-from benchmarks.sampling import accuracy
-from benchmarks.sampling.run_jax import sample
+from benchmarks.bayes import exact
+from benchmarks.bayes.posteriors import scalars
+from benchmarks.bayes.sampling import accuracy
+from benchmarks.bayes.sampling.run_jax import sample
 
 _STANDARD_ERRORS = 5
 _SLACK = 0.02  # in sds or in nats: what float32 and the methods' own small biases may add

@@ -13,8 +13,8 @@ from scipy import special
 
 import jaxcpc
 from benchmarks.accelerator.parts import Result, Scope
-from benchmarks.info_nce import race
-from benchmarks.info_nce_forms import forms, in_float64, program
+from benchmarks.cpc.loss.info_nce import race
+from benchmarks.cpc.loss.info_nce_forms import forms, in_float64, program
 
 _TEMPERATURE = 0.1
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}  # TF32 products would fail the first.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks.accelerator.parts import Result, Scope
-from benchmarks.sampling import accuracy, many_chains
+from benchmarks.bayes.sampling import accuracy, many_chains
 
 _LIBRARIES = ["jaxbayes", "numpyro"]
 

@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from benchmarks.sampling import report
+from benchmarks.bayes.sampling import report
 from benchmarks.suite import slices
 from benchmarks.suite.files import read_json, write_json, write_text
 

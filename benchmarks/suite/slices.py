@@ -3,18 +3,10 @@
 from pathlib import Path
 
 from benchmarks.suite.files import read_json, write_json
+from benchmarks.suite.names import MODULES
 from benchmarks.suite.options import Options
-from benchmarks.suite.process import ROOT, run_module
+from benchmarks.suite.process import run_module
 
-MODULES = {
-    "tick": "benchmarks.sampling.tick",
-    "growth": "benchmarks.sampling.growth",
-    "many_chains": "benchmarks.sampling.many_chains",
-} | {
-    path.stem: f"benchmarks.{path.stem}"
-    for path in sorted((ROOT / "benchmarks").glob("[a-z]*.py"))
-    if '__name__ == "__main__"' in path.read_text(encoding="utf-8")
-}
 QUICK = ["tick", "info_nce"]
 _TIMED = {*QUICK, "growth", "many_chains", "kernels", "estimation", "cpc_step", "lda", "bpmf"}
 SPEED = [name for name in MODULES if name in _TIMED]

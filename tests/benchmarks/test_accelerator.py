@@ -4,10 +4,10 @@ import jax
 import pytest
 
 import jaxcpc
-from benchmarks import exact
 from benchmarks.__main__ import main
 from benchmarks.accelerator import bayes, command, cpc, info_nce
 from benchmarks.accelerator.parts import Part, Scope
+from benchmarks.bayes import exact
 from benchmarks.suite.files import read_json
 
 SMOKE = Scope("smoke", math.inf)

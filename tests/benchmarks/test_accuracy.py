@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.sampling.accuracy import objection, summarise
+from benchmarks.bayes.sampling.accuracy import objection, summarise
 
 TRUTH = {"a": {"mean": 3.0, "sd": 2.0}, "b": {"mean": 0.0, "sd": 1.0}}
 

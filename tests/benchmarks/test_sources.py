@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import posteriors
-from benchmarks.sampling import sources
+from benchmarks.bayes import posteriors
+from benchmarks.bayes.sampling import sources
 
 
 @pytest.mark.parametrize("name", posteriors.BUILDERS)

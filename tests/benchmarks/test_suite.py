@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.sampling import report, schedule
-from benchmarks.sampling.accuracy import summarise
+from benchmarks.bayes.sampling import report, schedule
+from benchmarks.bayes.sampling.accuracy import summarise
 from benchmarks.suite import machine, results, slices
 from benchmarks.suite.files import read_json, write_json
 from benchmarks.suite.process import run_module
@@ -119,7 +119,7 @@ def test_a_slice_runs_alone_and_its_failure_fails_the_suite(tmp_path, jobs, monk
     monkeypatch.setattr(slices, "run_module", run_module)
     assert main(["info_nce", "--quick", "--out", str(tmp_path)]) == 1
     text = (tmp_path / "results.md").read_text()
-    assert "benchmarks.info_nce ['--quick']" in text
+    assert "benchmarks.cpc.loss.info_nce ['--quick']" in text
     assert "Failed: exit status 1: wrong" in text
     assert not jobs
 
@@ -151,3 +151,13 @@ def test_the_smallest_slice_runs_in_fresh_processes_and_both_samplers_agree(tmp_
     rows = read_json(tmp_path / "results.json")["sampling"]
     assert [row["library"] for row in rows] == ["jaxbayes", "numpyro"]
     assert all(row["checked"] and not row["objections"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "command", ["benchmarks run lda", "benchmarks.lda", "benchmarks.sampling.tick"]
+)
+def test_a_benchmark_runs_under_its_short_name(command):
+    printed = []
+    module, *arguments = command.split()
+    assert not run_module(module, [*arguments, "--help"], 60, printed)
+    assert ("--parts" in "".join(printed)) == command.endswith("lda")

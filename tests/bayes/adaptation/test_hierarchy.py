@@ -7,8 +7,8 @@ import pytest
 from jax.scipy.stats import norm
 
 import jaxbayes as jb
-from benchmarks.posteriors import Posterior, normal
-from benchmarks.sampling import hierarchies, sources
+from benchmarks.bayes.posteriors import Posterior, normal
+from benchmarks.bayes.sampling import hierarchies, sources
 from jaxbayes.adaptation.hierarchy.fitting import fitted
 from jaxbayes.adaptation.hierarchy.plan import describe, plan
 from jaxbayes.adaptation.hierarchy.probes import Probes

@@ -8,7 +8,7 @@ import statsmodels.api as sm
 from jax.scipy import stats
 
 import jaxbayes as jb
-from benchmarks import posteriors
+from benchmarks.bayes import posteriors
 
 
 def flat(params):

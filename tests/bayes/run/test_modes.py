@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxbayes as jb
-from benchmarks import posteriors
-from benchmarks.posteriors import normal
-from benchmarks.sampling import hierarchies
+from benchmarks.bayes import posteriors
+from benchmarks.bayes.posteriors import normal
+from benchmarks.bayes.sampling import hierarchies
 from jaxbayes.adaptation import modes
 from tests.formats.write_bayes import interrupted
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxbayes as jb
-from benchmarks import exact, posteriors
+from benchmarks.bayes import exact, posteriors
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
 MANY_CHAINS = {"kernel": jb.hmc(), "chains": 256, "draws": 40}

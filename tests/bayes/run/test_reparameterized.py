@@ -10,8 +10,8 @@ import pytest
 from scipy import stats
 
 import jaxbayes as jb
-from benchmarks.posteriors import normal
-from benchmarks.sampling import hierarchies, sources
+from benchmarks.bayes.posteriors import normal
+from benchmarks.bayes.sampling import hierarchies, sources
 from jaxbayes.adaptation.hierarchy.coordinates import Coordinates
 from jaxbayes.run import reparameterized
 from tests.formats.write_bayes import interrupted

@@ -1,0 +1,1 @@
+"""LDA, matrix factorisation and MMSB."""
