@@ -1,7 +1,8 @@
 """The compiled program for NUTS on its own, which is kept as small as it can be.
 
-It works on flat points only, so its states have no `position`. Random numbers come from NumPy in
-blocks, and positions and statistics are unpacked on the host, so that neither is compiled.
+It works on flat points only, so its states have no `position`, and draws are unpacked on the host.
+A few chains get their random numbers from NumPy in blocks, which saves compiling a generator. Many
+chains make theirs on the device, since the host would take longer than the sampling does.
 """
 
 import functools
@@ -26,6 +27,8 @@ from jaxbayes.kernels.trajectory import Draw, Noise
 from jaxbayes.target import Target, checks
 
 _MOST_KNOWN = 16
+_MOST_ON_HOST = 32  # chains. Devices play no part, so that a run can go on with other ones.
+_ACCELERATOR_ROOM = 16  # Chains wait for each other when buffers fill, so these are larger there.
 
 
 @jax.jit
@@ -42,6 +45,20 @@ def _chunk(run: Callable[..., Any], shared: PyTree, own: PyTree) -> tuple[Array,
     return run(chain, functools.partial(_value_and_gradient, density, data), first, last)
 
 
+def _seeded_chunk(capacity: int, shared: PyTree, own: PyTree) -> tuple[Array, Transitions]:
+    """One chain's transitions from step `first` on, with noise that follows from its seed."""
+    (*given, first, count), (state, seed) = shared, own
+
+    def noise(step: Array) -> Noise:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, dtype="threefry2x32"), step)
+        for_momentum, for_coins = jax.random.split(key)
+        momentum = jax.random.normal(for_momentum, state.point.shape, state.point.dtype)
+        return Noise(momentum, jax.random.key_data(for_coins))
+
+    block = jax.vmap(noise)(first + np.arange(capacity, dtype=np.int32))
+    return _chunk(Chain.ticking, (*given, np.int32(0), count), (state, block))
+
+
 class NutsProgram(ChainProgram):
     """Runs chains of NUTS."""
 
@@ -50,7 +67,10 @@ class NutsProgram(ChainProgram):
         self._kernel, self._layout = kernel, job.layout
         self._tuning = kernel.first_tuning(self._layout.size, float_dtype())
         self._known: dict[bytes, ContinuousState] = {}
-        self.capacity = int(np.clip(self.room_for(4 * (3 * self._layout.size + 6)), 4, 512))
+        self._seeded = self.placement.chains > _MOST_ON_HOST
+        times = _ACCELERATOR_ROOM if self._seeded and not self.placement.on_cpu else 1
+        row_bytes = 4 * (3 * self._layout.size + 6)
+        self.capacity = int(np.clip(self.room_for(-(-row_bytes // times)), 4, 512))
 
         def density(data: PyTree, point: Array) -> Array:
             assert job.logdensity is not None
@@ -64,9 +84,13 @@ class NutsProgram(ChainProgram):
         in_background(self._probe.compile)
         states = stack([self._state(point, point.sum(), point)] * self.placement.chains)
         states = schedule.begin(states) if job.tuned else states
-        noise = self._noise(np.zeros((self.placement.chains, 2), int), 0, 0)
-        run = Chain.ticking if self.placement.batched else Chain.nested
-        self.executable = self.placement.lower(_chunk, *self._arguments(states, noise, 0, 0), run)
+        seeds = np.zeros((self.placement.chains, 2), np.uint32)
+        arguments = self._arguments(states, seeds, 0, 0)[0]
+        if self._seeded:
+            self.executable = self.placement.lower(_seeded_chunk, *arguments, self.capacity)
+        else:
+            run = Chain.ticking if self.placement.batched else Chain.nested
+            self.executable = self.placement.lower(_chunk, *arguments, run)
 
     def compile_ahead(self) -> None:
         in_background(self.executable.compile)
@@ -130,11 +154,16 @@ class NutsProgram(ChainProgram):
             generator.standard_normal(dtype=momentum.dtype, out=momentum[chain, :rows])
         return Noise(momentum, words)
 
-    def _arguments(self, states: ContinuousState, noise: Noise, first: int, last: int) -> Any:
-        """What the chains share, and what each has of its own."""
-        metrics, span = shared_metrics(states), np.array([first, last], np.int32)
+    def _arguments(
+        self, states: ContinuousState, seeds: np.ndarray, step: int, end: int
+    ) -> tuple[tuple[PyTree, PyTree], slice]:
+        """The (shared, own) arguments of the next call towards `end`, and the rows it writes."""
+        block, low = (0, 0) if self._seeded else divmod(step, self.capacity)
+        high = min(self.capacity, low + end - step)
+        noise = seeds if self._seeded else self._noise(seeds, block, high)
+        metrics, span = shared_metrics(states), np.int32([step if self._seeded else low, high])
         own = without_metrics(states, metrics), noise
-        return (self._density, self.job.data, metrics, *span), own
+        return ((self._density, self.job.data, metrics, *span), own), slice(low, high)
 
     def advance(
         self,
@@ -149,13 +178,11 @@ class NutsProgram(ChainProgram):
     ) -> tuple[ContinuousState, Records]:
         step, end, parts = first, first + rows * thin, []
         while step < end:
-            block, low = divmod(step, self.capacity)
-            high = min(self.capacity, low + end - step)
-            arguments = self._arguments(states, self._noise(seeds, block, high), low, high)
+            arguments, used = self._arguments(states, seeds, step, end)
             step_size, buffers = to_host(
                 self.placement.call(self.executable, *arguments, brief=brief)
             )
-            written = Transitions(*(buffer[:, low:high] for buffer in buffers))
+            written = Transitions(*(buffer[:, used] for buffer in buffers))
             states = states._replace(
                 point=written.point[:, -1].copy(),
                 gradient=written.gradient[:, -1].copy(),
@@ -163,7 +190,7 @@ class NutsProgram(ChainProgram):
                 tuning=states.tuning._replace(step_size=step_size),
             )
             parts.append(self._records(states, written, (first - step - 1) % thin, thin, warming))
-            step += high - low
+            step += used.stop - used.start
         records = join(parts)
         return states, records._replace(stats=thinned(records.stats, thin))
 

@@ -10,6 +10,7 @@ import pytest
 
 import jaxbayes as jb
 from jaxbayes.core import placement
+from jaxbayes.kernels.nuts_program import NutsProgram
 
 KEY = jax.random.key(0)
 Y = np.random.default_rng(0).normal(3, 1, 64)
@@ -39,12 +40,25 @@ def test_chains_that_do_not_divide_among_devices_are_all_their_own(kernel):
     assert len(np.unique(fit.draws[:, -1])) == 5
 
 
-def test_vmapped_ticks_follow_the_same_path_as_threads(x64):
+def test_vmapped_ticks_follow_the_same_path_as_threads(x64, monkeypatch):
     options = {"data": Y, "warmup": 0, "kernel": jb.nuts(step_size=0.05), "thin": 3}
     threads = jb.sample(KEY, location, 3, devices=jax.devices()[:1], **options)
-    ticks = jb.sample(KEY, location, 3, chains=36, **options)
-    np.testing.assert_allclose(ticks.draws[:4], threads.draws, atol=1e-8)
-    np.testing.assert_array_equal(ticks.stats["gradients"][:4], threads.stats["gradients"])
+    monkeypatch.setattr(placement, "_MOST_THREADED", 0)
+    ticks = jb.sample(KEY, location, 3, **options)
+    np.testing.assert_allclose(ticks.draws, threads.draws, atol=1e-8)
+    np.testing.assert_array_equal(ticks.stats["gradients"], threads.stats["gradients"])
+
+
+def test_many_chains_of_nuts_make_their_noise_on_the_device_whatever_the_chunks(monkeypatch):
+    monkeypatch.delattr(NutsProgram, "_noise")
+    options = {"data": Y, "devices": jax.devices()[:1]}
+    fit = jb.sample(KEY, location, 0, chains=64, draws=200, **options)
+    assert_right(fit)
+    assert len(np.unique(fit.draws[:, -1])) == 64
+    shorter = jb.sample(KEY, location, 0, chains=64, draws=133, **options)
+    np.testing.assert_array_equal(
+        jb.extend(shorter, location, draws=67, **options).draws, fit.draws
+    )
 
 
 def test_many_chains_take_trajectories_of_equal_length():
