@@ -1,4 +1,4 @@
-"""A whole training step (forward, backward, Adam) against the same network in plain PyTorch.
+"""A whole training step (forward, backward, Adam) against the same network in PyTorch.
 
 python -m benchmarks run cpc_step [--only {audio,image}]
 
@@ -48,7 +48,10 @@ def main(kind: str, batch_size: int | None, rounds: int) -> None:
     if kind == "audio":
         model = jaxcpc.AudioCPC("v1", rngs=rngs)
         batch = generator.standard_normal((batch_size or 8, 20_480), np.float32)
-        layouts = {"PyTorch": torch_peer.audio_step(model, batch)}
+        layouts = {
+            "PyTorch": torch_peer.audio_step(model, batch),
+            "torch.compile": torch_peer.audio_step(model, batch, compiled=True),
+        }
     else:
         model = jaxcpc.ImageCPC(image_shape=(28, 28), rngs=rngs)
         # Without jitter, and mirrored so that flips change nothing, both see the same pixels.
@@ -58,6 +61,7 @@ def main(kind: str, batch_size: int | None, rounds: int) -> None:
         layouts = {
             "PyTorch": torch_peer.image_step(model, batch, channels_last=False),
             "PyTorch, channels last": torch_peer.image_step(model, batch, channels_last=True),
+            "torch.compile": torch_peer.image_step(model, batch, channels_last=True, compiled=True),
         }
     steps = {"jaxcpc": our_step(model, batch), **layouts}
 

@@ -30,7 +30,10 @@ def _conv(ours: Any, padding: Any = 0) -> nn.Module:
     return layer
 
 
-def _trainer(modules: list[nn.Module], loss: Callable[[], Tensor]) -> Callable[[], float]:
+def _trainer(
+    modules: list[nn.Module], loss: Callable[[], Tensor], compiled: bool
+) -> Callable[[], float]:
+    loss = torch.compile(loss) if compiled else loss
     weights = [w for w in nn.ModuleList(modules).to(DEVICE).parameters() if w.requires_grad]
     optimizer = torch.optim.Adam(weights, 2e-4, fused=True)
 
@@ -43,7 +46,7 @@ def _trainer(modules: list[nn.Module], loss: Callable[[], Tensor]) -> Callable[[
     return step
 
 
-def audio_step(model: Any, batch: np.ndarray) -> Callable[[], float]:
+def audio_step(model: Any, batch: np.ndarray, *, compiled: bool = False) -> Callable[[], float]:
     encoder = nn.Sequential()
     for layer in model.encoder.layers:
         # Padding both sides and dropping the end is cheaper than a padded copy.
@@ -64,7 +67,7 @@ def audio_step(model: Any, batch: np.ndarray) -> Callable[[], float]:
         predictions = heads(gru(latents)[0]).reshape(-1, 512).index_select(0, real)
         return F.cross_entropy(predictions @ latents.reshape(-1, 512).T, positives)
 
-    return _trainer([encoder, gru, heads], loss)
+    return _trainer([encoder, gru, heads], loss, compiled)
 
 
 def _each_direction(directions: Any) -> list[Any]:
@@ -72,7 +75,9 @@ def _each_direction(directions: Any) -> list[Any]:
     return [nnx.merge(graph, jax.tree.map(lambda x, n=n: x[n], states)) for n in range(4)]
 
 
-def image_step(model: Any, batch: np.ndarray, *, channels_last: bool) -> Callable[[], float]:
+def image_step(
+    model: Any, batch: np.ndarray, *, channels_last: bool, compiled: bool = False
+) -> Callable[[], float]:
     block = model.encoder.blocks[0]
     stem, shortcut, targets = (
         _conv(model.encoder.stem, 1),
@@ -112,4 +117,4 @@ def image_step(model: Any, batch: np.ndarray, *, channels_last: bool) -> Callabl
         keys = targets(grid).permute(0, 2, 3, 1).reshape(-1, 32)
         return F.cross_entropy(torch.cat([q.reshape(-1, 32) for q in queries]) @ keys.T, positives)
 
-    return _trainer(modules, loss)
+    return _trainer(modules, loss, compiled)

@@ -1,4 +1,4 @@
-"""Five targets that are harder than the posteriordb eight, on seeded simulated data."""
+"""Targets that are harder for us than the posteriordb eight, on seeded simulated data."""
 
 from typing import Any
 
@@ -8,6 +8,19 @@ import numpy as np
 
 import jaxbayes as jb
 from benchmarks.bayes.posteriors import Posterior, Tree, normal
+
+
+def _small_regression(rng: np.random.Generator) -> Posterior:
+    """Eight standardised predictors and 200 rows, which leave a better metric nothing to gain."""
+
+    def logdensity(p: Tree, d: Tree) -> jax.Array:
+        prior = normal(p["alpha"], 0, 5) + normal(p["beta"], 0, 2) + normal(p["sigma"], 0, 2)
+        return prior + normal(d["y"], p["alpha"] + d["x"] @ p["beta"], p["sigma"])
+
+    x = rng.normal(size=(200, 8))
+    data = {"x": x, "y": rng.normal(1 + x @ rng.normal(size=8))}
+    init = {"alpha": 0.0, "beta": np.zeros(8), "sigma": 1.0}
+    return Posterior(logdensity, init, {"sigma": jb.positive}, data)
 
 
 def _hierarchical(rng: np.random.Generator) -> Posterior:
@@ -99,6 +112,7 @@ def _centred(name: str, sds: np.ndarray) -> Tree:
 
 
 BUILDERS = {
+    "small_regression": _small_regression,
     "hierarchical": _hierarchical,
     "volatility": _volatility,
     "sparse_logistic": _sparse_logistic,

@@ -74,6 +74,11 @@ def _gp_regression(d: Data) -> None:
     pm.MvNormal("y", np.zeros(len(d["x"])), cov=cov, observed=d["y"])
 
 
+def _small_regression(d: Data) -> None:
+    beta = pm.Normal("beta", 0, 2, shape=d["x"].shape[1])
+    _regression(d, pm.Normal("alpha", 0, 5), beta, pm.HalfNormal("sigma", 2))
+
+
 def _hierarchical(d: Data) -> None:
     mu, tau = pm.Normal("mu", 0, 5, shape=2), pm.HalfNormal("tau", 2, shape=2)
     a, b = (mu[k] + tau[k] * pm.Normal(name, shape=500) for k, name in enumerate(("za", "zb")))
