@@ -134,8 +134,9 @@ def _factors(rows: int, layer: Layer, operands: jax.Array, gradients: jax.Array)
     of each batch stands in for it."""
     work = rows * layer.positions * sum((width + _OVERHEAD) ** 2 for width in layer.places.shape)
     used = math.ceil(len(operands) * min(1, max(_EXACT_WORK / work, _LEAST_ROWS / rows)))
-    a = jax.vmap(layer.inputs)(operands[:used]).astype(float)  # (rows, positions, inputs)
-    g = jax.vmap(jax.vmap(layer.outputs))(gradients[:used]).astype(float)  # and an axis of passes
+    some = np.arange(used) * len(operands) // used  # spread out, since a batch may end in padding
+    a = jax.vmap(layer.inputs)(operands[some]).astype(float)  # (rows, positions, inputs)
+    g = jax.vmap(jax.vmap(layer.outputs))(gradients[some]).astype(float)  # and an axis of passes
     sides = (
         a * jnp.sqrt(jnp.sum(g**2, axis=(1, 3)))[:, :, None],
         g * jnp.linalg.norm(a, axis=2)[:, None, :, None],

@@ -109,6 +109,13 @@ def test_random_probes_estimate_the_same_factors(monkeypatch):
     np.testing.assert_allclose(ours, exact, atol=0.3 * abs(exact).max())  # over 4 standard errors
 
 
+def test_a_sample_of_the_rows_is_not_inflated_by_the_padding_of_a_batch(monkeypatch):
+    monkeypatch.setattr(curvature, "_EXACT_WORK", 1)
+    monkeypatch.setattr(curvature, "_LEAST_ROWS", 20)
+    x = np.ones((40, 1))  # Any fair sample of these is exact. A batch pads them to 64.
+    assert_close(*matrices(linear(1, 1), x, x, noise=1.0)[:2])
+
+
 @pytest.fixture(scope="module")
 def confident():
     """A classifier that is right, and sure, about nearly every row."""
