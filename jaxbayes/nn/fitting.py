@@ -57,7 +57,8 @@ def fit(
 
     Args:
         key: A JAX random key.
-        module: Any NNX module that maps a batch of inputs to one array.
+        module: Any NNX module that maps a batch of inputs to one array. If the fit trains a
+            `BatchNorm` that has seen no data, it takes its statistics from up to 1,024 rows.
         x: An array with a row for each observation; or a tuple or dict of them, which the module
             gets as positional or keyword arguments. With `rows`, an iterable of batches.
         y: Targets in their own units, class numbers from 0, or string labels.
@@ -67,23 +68,30 @@ def fit(
         method: `MCLMC`, `NUTS`, `SGHMC`, `SGLD`, `VI`, `IVON`, `Laplace`, `Ensemble` or `MAP`, as
             an instance or by its name. None picks by size, and says which.
         bayesian: An NNX filter for the weights to infer; the rest stay fixed. By default, every
-            `nnx.Param` but pretrained BERT's.
+            `nnx.Param` but pretrained BERT's. If it names those, their prior is centred on their
+            values, at a tenth of the usual scale.
         prior: A `Prior`, or a function from a dict of the weights, by path, to a log-density.
         noise: None learns one standard deviation for each output. A number fixes it. "per_input"
-            reads it from the module, which then needs two outputs for each target.
+            reads it from the module, which then needs two outputs for each target: all the means,
+            and then the noise levels, which pass through a softplus.
         mask: 1 for the targets that count. For targets at every step it defaults to x's mask.
         standardize: Whether the module sees inputs and targets with zero mean and unit variance.
-            By default it does, except where trained or fixed weights expect the raw values.
+            By default it does, except where trained or fixed weights expect the raw values. A
+            module counts as trained if a bias is no longer constant or, when it has none, if it
+            already predicts `y` well. Token ids and masks are always left alone.
         progress: Whether to show progress; by default, in a terminal or a notebook. False also
             stops `fit` from printing what it has decided.
         checkpoint: A folder. After an interruption, the same call continues from it.
         validation: Rows `(x, y)` that the module has not seen. `Laplace` tunes its prior on them,
             and a posterior is compared there with the trained module that it began from.
-        classes: The label of each of the module's outputs. By default, strings are sorted.
+        classes: The label of each of the module's outputs. By default, strings are sorted, and a
+            pandas categorical keeps its order.
         sample_weight: How many times each row counts.
         class_weight: The same for each class, as a list or a dict; or "balanced".
         rows: How many rows there are in all, when `x` is an iterable of batches `(x, y)` or
-            `(x, y, sample_weight)`, or a function that returns one. It is read once an epoch.
+            `(x, y, sample_weight)`, or a function that returns one. It is read once an epoch, and
+            may be endless. A bad row is found only when it is read, and a checkpoint knows the
+            data by its first block of about 16 MB.
 
     >>> from jaxbayes import nn
     >>> x = np.linspace(0, 10, 50)

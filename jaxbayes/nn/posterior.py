@@ -28,7 +28,10 @@ def _all_draws(each: Iterable[Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
-    """What `fit` returns. Its methods take raw inputs, and work through them in batches."""
+    """What `fit` returns. Its methods take raw inputs, and work through them in batches.
+
+    It holds every draw in memory, so the default number of draws shrinks to stay near 256 MB.
+    """
 
     _predictor: Predictor
     method: str

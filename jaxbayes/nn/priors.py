@@ -27,7 +27,8 @@ class Prior:
 
     By default `scale` is √2, which keeps a layer's outputs near the size of its inputs, and 5 in
     the last layer, which leaves the size of the function to the data. A number applies to every
-    layer. `fan_in=False` drops the division. A bias has standard deviation `bias_scale`.
+    layer. `fan_in=False` drops the division. A bias has standard deviation `bias_scale`, and the
+    gain of a normalisation layer is 1 ± 0.25.
 
     With `learn_scale`, `MCLMC` and `NUTS` let the data choose a factor on each array's variance.
     If a single layer is Bayesian, the factor is inverse-gamma and is integrated out: a multivariate

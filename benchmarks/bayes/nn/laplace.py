@@ -27,6 +27,7 @@ from jaxbayes import nn
 
 FITS = {
     "last layer": (nn.Laplace(steps=0), False),
+    "last layer, validation rows": (nn.Laplace(steps=0), True),
     "all weights": (nn.Laplace(steps=0, weights="all"), False),
     "all weights, validation rows": (nn.Laplace(steps=0, weights="all"), True),
     "all weights, evidence alone": (
@@ -36,13 +37,17 @@ FITS = {
 }
 
 
-def scores(probabilities: np.ndarray, labels: np.ndarray) -> list[float]:
-    """Accuracy and NLL of the test rows, and how well entropy tells the later rows from them."""
+def scores(probabilities: np.ndarray, labels: np.ndarray, epistemic: Any) -> list[float]:
+    """Accuracy and NLL of the test rows. Then how well the entropy, and its epistemic part, tell
+    the later rows from them."""
     from sklearn.metrics import roc_auc_score
 
     known, unfamiliar = probabilities[: len(labels)], np.arange(len(probabilities)) >= len(labels)
-    area = roc_auc_score(unfamiliar, special.entr(probabilities).sum(1))
-    return [np.mean(known.argmax(1) == labels), nn.metrics.nll(known, labels), area]
+    areas = [
+        np.nan if doubt is None else roc_auc_score(unfamiliar, doubt)
+        for doubt in (special.entr(probabilities).sum(1), epistemic)
+    ]
+    return [np.mean(known.argmax(1) == labels), nn.metrics.nll(known, labels), *areas]
 
 
 def peer_results(python: str, module: nnx.Module, data: trained.Images, x: np.ndarray) -> Any:
@@ -59,18 +64,18 @@ def compare(name: str, kind: Any, data: trained.Images, options: Any) -> bool:
     module = trained.trained(kind, data, options.weights / f"{name}-{kind.__name__}.npz")
     x, labels = np.concatenate([data.test[0], data.unfamiliar]), data.test[1]
 
-    def show(method: str, probabilities: np.ndarray, cost: str) -> list[float]:
-        found = scores(probabilities, labels)
+    def show(method: str, probabilities: np.ndarray, cost: str, epistemic: Any = None) -> Any:
+        found = scores(probabilities, labels, epistemic)
         cells = [f"{name}, {kind.__name__}", method, *(f"{value:.3f}" for value in found), cost]
-        print("|", " | ".join(cells), "|", flush=True)
+        print("|", " | ".join(cells).replace("nan", ""), "|", flush=True)
         return found
 
     epoch = trained.train(nnx.clone(module), data.train, 1 if len(data.train[1]) > 10**4 else 9)
     probabilities = special.softmax(nnx.jit(kind.__call__)(module, x), axis=1)
-    plain, passed = show("plain network; one epoch", probabilities, f"{epoch:.2f}"), True
+    plain, passed = show("plain network; one epoch", probabilities, f"{epoch:.2f} |"), True
     for label, (method, validated) in FITS.items():
         seconds, validation = [], data.validation if validated else None
-        for _ in range(2 if label in ("last layer", "all weights") else 1):
+        for _ in range(2 if method.tune_prior is True else 1):
             start = time.process_time()
             with warnings.catch_warnings(action="ignore"):
                 posterior = nn.fit(
@@ -84,15 +89,19 @@ def compare(name: str, kind: Any, data: trained.Images, options: Any) -> bool:
             seconds.append(time.process_time() - start)
         cost = f"{seconds[-1]:.2f}" + f" ({seconds[0]:.1f})" * (len(seconds) > 1)
         flagged = "".join(f", `{problem.kind}`" for problem in posterior.problems)
-        ours = show(label + flagged, posterior.predict(x).probabilities, cost)
+        start = time.process_time()
+        prediction = posterior.predict(x)
+        cost += f" | {time.process_time() - start:.1f}"
+        ours = show(label + flagged, prediction.probabilities, cost, prediction.epistemic)
         if method.tune_prior is True:
             passed &= abs(ours[0] - plain[0]) < 0.005 and ours[1] < 1.05 * plain[1]
+        if label == "all weights":
+            passed &= ours[2] > plain[2]
     for label, result in (
         peer_results(options.peer, module, data, x).items() if options.peer else ()
     ):
-        show(
-            f"laplace-torch, {label}", np.array(result["probabilities"]), f"{result['seconds']:.2f}"
-        )
+        cost = "{seconds:.2f} | {predicting:.1f}".format(**result)
+        show(f"laplace-torch, {label}", np.array(result["probabilities"]), cost)
     return passed
 
 
@@ -107,7 +116,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.quick or not options.fashion.is_dir():
         return print("Skipped: this needs Fashion-MNIST, and takes minutes.")
-    print("| network | method | accuracy | NLL | AUROC | CPU s |\n" + "|---" * 6 + "|")
+    print("| network | method | accuracy | NLL | AUROC | of `epistemic` | fit | predict |")
+    print("|---" * 8 + "|")
     passed = True
     for name in options.sets:
         data = trained.images(name, options.fashion)

@@ -63,11 +63,15 @@ def main(folder: Path) -> None:
             laplace.optimize_prior_precision(
                 "glm", method, prior_structure="scalar", val_loader=loader(*held_out), grid_size=17
             )
-            seconds = fitted + time.process_time() - start
+            tuned = time.process_time()
             probabilities = torch.cat([laplace(part).detach() for part in new.split(32)])
             tuning = "evidence" if method == "marglik" else "validation rows"
             label = f"{'all weights' if subset == 'all' else 'last layer'}, {tuning}"
-            results[label] = {"probabilities": probabilities.tolist(), "seconds": seconds}
+            results[label] = {
+                "probabilities": probabilities.tolist(),
+                "seconds": fitted + tuned - start,
+                "predicting": time.process_time() - tuned,
+            }
     (folder / "results.json").write_text(json.dumps(results))
 
 

@@ -21,6 +21,7 @@ METHODS = {
     "SGHMC, batches of 50": nn.SGHMC(batch_size=50, draws=1000),
     "SGLD, batches of 50": nn.SGLD(batch_size=50, draws=1000),
     "VI, batches of 50": nn.VI(batch_size=50),
+    "IVON, batches of 50": nn.IVON(batch_size=50),
 }
 
 
@@ -53,7 +54,7 @@ def main() -> None:
         ).draws
         draws = np.concatenate([draws["bias"], draws["kernel"][..., 0]], -1).reshape(-1, len(mean))
         # The best mean-field Gaussian has the exact mean and the conditional variances.
-        exact = np.diag(precision) ** -0.5 if name.startswith("VI") else std
+        exact = np.diag(precision) ** -0.5 if name.startswith(("VI", "IVON")) else std
         error, ratio = np.max(abs(draws.mean(0) - mean) / std), draws.std(0) / exact
         print(f"| {name} | {error:.3f} | {ratio.min():.3f} to {ratio.max():.3f} |", flush=True)
         failed |= error > 0.3 or abs(ratio - 1).max() > 0.2

@@ -32,14 +32,23 @@ class Laplace(MAP):
     With `steps=0` that network is the module as given, and no weight changes. Otherwise it is
     first trained as by `MAP`, whose options this shares.
 
-    `weights` is "last_layer" or "all". `curvature` is "kronecker", "full" or "diagonal". By
-    default it is Kronecker-factored with `steps=0`; after training it is full for a last layer of
-    up to 2,100 weights, and otherwise diagonal.
+    `weights` is "last_layer", which inherits any overfitting of the layers below, or "all".
+    `curvature` is "kronecker", "full" (for up to 20,000 weights) or "diagonal". By default it is
+    Kronecker-factored with `steps=0`; after training it is full for a last layer of up to 2,100
+    weights, and otherwise diagonal.
+
+    Layers to factor are found in the network's trace, so attention, LoRA and a plain `x @ w` count.
+    Embeddings, normalisation layers, grouped convolutions, and weights that are used twice or
+    inside a `scan`, a `remat` or a `jit` get the diagonal; `stats["factored_weights"]` counts the
+    others. A factor wider than 4,096 also keeps only its diagonal. On large data, random
+    combinations of a row's outputs stand in for all of them, and a costly layer's factors come
+    from a sample of at least 8,192 rows.
 
     `tune_prior="evidence"` multiplies the prior's precision by the factor that maximises the
     evidence. True starts there too. With `fit`'s `validation` rows, it then takes the widest prior
     that predicts them almost as well as any does. Without them, and with `steps=0`, it narrows a
-    classifier's prior until the training rows are predicted almost as well as by the module.
+    classifier's prior until the training NLL is within 3% and 0.003 of the module's own. False
+    keeps the prior as it is given.
 
     >>> around_my_weights = Laplace(steps=0, weights="all")
     """
