@@ -133,7 +133,7 @@ def embed(
     with _plain_messages():
         import numpy as np
 
-        from jaxcpc.training.folder import atomic
+        from jaxcpc.training.files import atomic
 
         if frames and plot:
             raise ValueError("--plot draws one vector for each file. Leave out --frames or --plot.")
@@ -263,6 +263,8 @@ def _groups(names: list[str], table: Path | None, encoding: str | None) -> list[
 
 def _check_output(path: Path | None, endings: tuple[str, ...]) -> None:
     """Refuse before the work, not after it."""
+    from jaxcpc.training.files import local_path
+
     if path is None:
         return
     if path.suffix.lower() not in endings or path.is_dir():
@@ -271,11 +273,11 @@ def _check_output(path: Path | None, endings: tuple[str, ...]) -> None:
         from jaxcpc.training.run import new_figure
 
         new_figure(1, 1)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    local_path(path).parent.mkdir(parents=True, exist_ok=True)
 
 
 def _save_plot(figure: Any, path: Path) -> None:
-    from jaxcpc.training.folder import atomic
+    from jaxcpc.training.files import atomic
 
     with atomic(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)

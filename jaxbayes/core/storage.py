@@ -10,6 +10,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import tokenize
 import uuid
 import zipfile
@@ -47,9 +48,16 @@ class DamagedFileError(ValueError):
     """A file is truncated, altered or not ours."""
 
 
+def local_path(path: PathLike) -> Path:
+    """Where to write. `Path` would take a URL for a folder named after its scheme."""
+    if re.match(r"[\w+.-]{2,}:/", os.fspath(path)):
+        raise ValueError(f"{path} is a URL. Name a place in a local or a mounted folder.")
+    return Path(path).expanduser()
+
+
 def write(path: PathLike, kind: str, version: int, tree: PyTree) -> None:
     """Write `tree` atomically: after any failure, what was at `path` is still there."""
-    path = Path(path).expanduser().resolve()
+    path = local_path(path).resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file to save to.")
     arrays: list[np.ndarray] = []

@@ -41,9 +41,7 @@ class Checkpoint:
         """`state()` is what a save holds. Of the hosts that share a run, one `writes`."""
         from filelock import FileLock
 
-        if "://" in str(path):
-            raise ValueError(f"checkpoint is {path}, but it must be a local or a mounted folder.")
-        self._folder, self._settings = Path(path).expanduser(), settings
+        self._folder, self._settings = storage.local_path(path), settings
         self._state, self._writes = state, writes
         remedy = "Repeat the original call, or name a new checkpoint folder."
         self.subject = f"The checkpoint {self._folder}", remedy

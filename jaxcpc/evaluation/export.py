@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,7 +11,8 @@ from jax import Array
 from jaxcpc.models.cpc import CPC
 from jaxcpc.training.checkpoints import model_leaves
 from jaxcpc.training.devices import to_host
-from jaxcpc.training.folder import atomic, describe
+from jaxcpc.training.files import atomic, local_path
+from jaxcpc.training.folder import describe
 from jaxcpc.training.kind import kind_of
 
 FORMAT, VERSION = "jaxcpc export", 1
@@ -31,7 +31,7 @@ def export(model: CPC, folder: str | os.PathLike) -> str:
         raise ImportError(
             'Exporting needs flatbuffers and safetensors: pip install ".[export]" in a clone.'
         ) from error
-    folder, kind = Path(folder).expanduser(), kind_of(model)
+    folder, kind = local_path(folder), kind_of(model)
     if folder.exists() and any(p.name not in FILES and p.name[0] != "." for p in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files. Export into a new folder.")
     frozen = nnx.clone(model)

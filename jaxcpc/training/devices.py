@@ -15,7 +15,7 @@ class Devices:
     """Data parallelism: the state is replicated, and each device takes some rows of the batch."""
 
     def __init__(self, devices: Sequence[Any] | None, batch_size: int) -> None:
-        chosen = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        chosen = sorted(devices or _default_devices(), key=lambda device: device.process_index)
         self.axis_name = "devices" if len(chosen) > 1 else None
         self._mesh = Mesh(np.array(chosen), ("devices",))
         self._whole = NamedSharding(self._mesh, PartitionSpec())
@@ -50,6 +50,11 @@ class Devices:
         """This host's `rows` as part of the global batch."""
         put = jax.make_array_from_process_local_data
         return Batch(*(put(self._split, part, (self._size, *part.shape[1:])) for part in batch))
+
+
+def _default_devices() -> Sequence[Any]:
+    device = jax.default_device.value
+    return jax.devices(device) if device is None or isinstance(device, str) else [device]
 
 
 def _is_key(leaf: Any) -> bool:

@@ -7,7 +7,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import filelock
@@ -17,13 +16,14 @@ from jaxcpc.data.source import DataWarning, Reading, printable
 from jaxcpc.models.cpc import CPC
 from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import is_first_host, on_any_host
+from jaxcpc.training.files import atomic, local_path
 
 FORMAT, VERSION = "jaxcpc run", 2
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path).absolute()
         self.checkpoints, self.name = self.path / "checkpoints", printable(path)
         self.best = self.path / "best"
 
@@ -176,24 +176,6 @@ class RunFolder:
             except (NotImplementedError, OSError):
                 pass  # Some network file systems have no locks.
             yield
-
-
-@contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Any]:
-    """A binary file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(
-            error.errno, f"Could not write {printable(path)}: {error.strerror}"
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def describe(model: CPC) -> dict[str, Any]:

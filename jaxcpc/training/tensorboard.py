@@ -3,10 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from jaxcpc.training.devices import is_first_host
+from jaxcpc.training.files import local_path
 
 
 def summary_writer() -> Any:
@@ -35,5 +35,5 @@ def tensorboard_log(
                     writer.add_scalar(f"{name}/{row['split']}", row[name], row["step"])
         writer.flush()
 
-    with summary_writer()(str(Path(folder).expanduser()), purge_step=first_step + 1) as writer:
+    with summary_writer()(str(local_path(folder)), purge_step=first_step + 1) as writer:
         yield write

@@ -21,6 +21,7 @@ from jaxcpc.models.objective import CPCMetrics, cpc_loss
 from jaxcpc.training import checkpoints, identity
 from jaxcpc.training.devices import Devices, like, to_host
 from jaxcpc.training.feeding import augmented, group_ids, split_batches
+from jaxcpc.training.files import local_path
 from jaxcpc.training.folder import RunFolder
 from jaxcpc.training.inputs import open_data
 from jaxcpc.training.kind import is_path, kind_of
@@ -85,7 +86,7 @@ def train(
         weight_decay: AdamW's.
         optimizer: Any Optax optimiser, in place of the four options above.
         dtype: "float32", or "bfloat16" for mixed precision.
-        devices: Default: `jax.devices()`, those of all hosts.
+        devices: Default: those of all hosts, or the one that `jax.default_device` names.
         checkpoint: A folder for the log and the checkpoints. The same call resumes from it.
         checkpoint_every: Steps between checkpoints. Default: about every 30 seconds.
         progress: Whether to show a bar. Default: on a terminal.
@@ -226,6 +227,7 @@ def _check_options(
     if tensorboard is not None:
         if not is_path(tensorboard):
             raise TypeError(f"tensorboard must be a folder's path, not {tensorboard!r}.")
+        local_path(tensorboard)
         summary_writer()
 
 

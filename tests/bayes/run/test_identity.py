@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -118,4 +119,6 @@ def test_a_bucket_is_not_taken_for_a_local_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="local or a mounted folder"):
         run(model(1000), checkpoint="gs://bucket/run")
+    with pytest.raises(ValueError, match="local or a mounted folder"):
+        run(model(1000)).save(Path("s3://bucket/fit.jb"))
     assert not list(tmp_path.iterdir())

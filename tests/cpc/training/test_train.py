@@ -126,6 +126,22 @@ def test_a_folder_in_use_or_of_other_files_is_refused(finished, tmp_path):
         train(checkpoint=finished[0], steps=70)
 
 
+@pytest.mark.parametrize("option", ["checkpoint", "tensorboard"])
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
+def test_a_bucket_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, option, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        train(**{option: url})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("four_devices")
+def test_the_default_device_is_obeyed():
+    with jax.default_device(chosen := jax.devices()[2]):
+        run = train(devices=None)
+    assert all(leaf.devices() == {chosen} for leaf in jax.tree.leaves(nnx.state(run.model)))
+
+
 @pytest.mark.usefixtures("four_devices")
 def test_a_batch_that_four_devices_cannot_share_evenly_trains_the_same(finished):
     run = train(devices=None)
