@@ -45,7 +45,7 @@ def key_of(jaxpr: Any, derivatives: bool = True) -> Hashable:
             (x.aval, digest(x.val)) if isinstance(x, core.Literal) else numbers[x] for x in used
         )
 
-    steps = tuple((e.primitive, atoms(e.invars), _options(e, derivatives)) for e in jaxpr.eqns)
+    steps = tuple((e.primitive, atoms(e.invars), options_of(e, derivatives)) for e in jaxpr.eqns)
     return tuple(variable.aval for variable in inputs), steps, atoms(jaxpr.outvars)
 
 
@@ -58,7 +58,8 @@ def digest(array: Any) -> bytes:
     return content if len(content) <= 32 else hashlib.blake2b(content).digest()
 
 
-def _options(equation: Any, derivatives: bool) -> Hashable:
+def options_of(equation: Any, derivatives: bool = True) -> Hashable:
+    """Equal for two equations of one primitive only if they do the same to their operands."""
     name, options = equation.primitive.name, equation.params
     if name in _KNOWN_BY_JAXPR:
         options = {k: v for k, v in options.items() if _is_jaxpr(v) or isinstance(v, int | tuple)}

@@ -52,6 +52,9 @@ class FlatDensity:
     """True for the density of the flat vector; False to keep the mode of the user's density."""
 
     def __call__(self, vector: Array, data: PyTree) -> Array:
+        return self.layout.evaluate(lambda x: self._value(x, data), vector)
+
+    def _value(self, vector: Array, data: PyTree) -> Array:
         position, log_jacobian = self.layout.unflatten(vector)
         value = Target(self.logdensity, data).inside(position)
         require_scalar(value)

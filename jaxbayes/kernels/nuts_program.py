@@ -161,7 +161,8 @@ class NutsProgram(ChainProgram):
         block, low = (0, 0) if self._seeded else divmod(step, self.capacity)
         high = min(self.capacity, low + end - step)
         noise = seeds if self._seeded else self._noise(seeds, block, high)
-        metrics, span = shared_metrics(states), np.int32([step if self._seeded else low, high])
+        metrics = shared_metrics(states)
+        span = np.array([step if self._seeded else low, high], np.int32)
         own = without_metrics(states, metrics), noise
         return ((self._density, self.job.data, metrics, *span), own), slice(low, high)
 

@@ -81,7 +81,7 @@ class Target:
             position, log_jacobian = layout.unflatten(vector)
             return (self.inside(position) + log_jacobian).astype(vector.dtype)
 
-        return logdensity
+        return lambda vector: layout.evaluate(logdensity, vector)
 
 
 def as_target(logdensity: LogDensity) -> Target:

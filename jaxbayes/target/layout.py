@@ -1,6 +1,7 @@
 """The map between a pytree in the user's coordinates and one unconstrained vector."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,12 @@ import jax
 import numpy as np
 
 from jaxbayes.core.trees import Array, PyTree, element_names, named_leaves, namespace
+from jaxbayes.core.vectorize import vectorized
 from jaxbayes.target.spheres import Sphere, with_radius_of
 from jaxbayes.target.support import Shape, Support
 from jaxbayes.target.supports import discrete, resolve
+
+_MANY = 24  # leaves. With fewer, merging their operations saves less than a second trace costs.
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,10 @@ class Layout:
             if terms is not None:
                 log_jacobian = log_jacobian + terms.sum(tuple(range(len(leading), terms.ndim)))
         return jax.tree.unflatten(self.structure, leaves), log_jacobian
+
+    def evaluate(self, function: Callable[[Array], Array], vector: Array) -> Array:
+        """`function(vector)`, in a form that compiles quickly however many leaves there are."""
+        return vectorized(function, vector) if len(self.shapes) >= _MANY else function(vector)
 
     def _parts(self, vector: Array) -> list[Array]:
         """Each leaf's unconstrained coordinates."""
