@@ -107,7 +107,9 @@ class Program:
         self._traces: dict[Hashable, Traced] = {}
 
     def trace(self, *args: Any) -> Traced:
-        if (key := signature(args)) not in self._traces:
+        with full_precision():  # So a call inside another trace has the same signature.
+            key = signature(args)
+        if key not in self._traces:
             traced = trace(self._function, *args)
             with jax.ensure_compile_time_eval():
                 constants = [

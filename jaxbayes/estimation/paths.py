@@ -155,6 +155,7 @@ def pathfinder(
         dims: the names of axes, as in `sample`.
         coords: the labels along them.
 
+    >>> import jax
     >>> fit = pathfinder(jax.random.key(0), lambda x: -(x - 3) ** 2 / 8, 0.0)
     >>> f"{fit.draws.mean():.0f} ± {fit.draws.std():.0f}", fit.problems
     ('3 ± 2', [])

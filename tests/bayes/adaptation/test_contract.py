@@ -161,6 +161,7 @@ def test_an_option_of_the_adaptation_takes_effect():
     assert 300 < jb.sample(KEY, gaussian, [0, 0, 0], kernel=kernel, **ONE).warmup < 500
 
 
+@pytest.mark.slow
 def test_a_users_adaptation_tunes_in_sample_and_in_smc():
     kernel, sds = jb.cycle(own_kernel.Barker()), np.asarray(own_kernel.SDS)
     fit = jb.sample(KEY, own_kernel.logdensity, np.zeros(3), kernel=kernel, draws=3000, **ONE)

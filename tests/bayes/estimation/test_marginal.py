@@ -42,6 +42,7 @@ def test_bridge_sampling_matches_the_closed_form(name):
     assert abs(result.log_value - problem.log_evidence) < min(0.05, 4 * result.standard_error)
 
 
+@pytest.mark.slow
 def test_the_error_bar_covers_when_draws_are_autocorrelated():
     problem, results = Regression.simulated(rows=8), []
     for seed in range(40):

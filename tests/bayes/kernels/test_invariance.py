@@ -88,7 +88,13 @@ MIXED = {
 }
 
 
-@pytest.mark.parametrize("name", [*CONTINUOUS, *MIXED])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("nuts", "hmc", "gibbs") else pytest.param(name, marks=pytest.mark.slow)
+        for name in (*CONTINUOUS, *MIXED)
+    ],
+)
 def test_the_posterior_is_invariant(name):
     result = check((CONTINUOUS | MIXED)[name](), discrete=name in MIXED)
     assert result.passed, result

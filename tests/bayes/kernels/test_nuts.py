@@ -2,6 +2,7 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxbayes as jb
 from jaxbayes.kernels import trajectory
@@ -24,6 +25,7 @@ def one_step(algorithm, starts):
     return jax.jit(jax.vmap(step))(jax.random.split(jax.random.key(0), len(starts)), starts)
 
 
+@pytest.mark.slow
 def test_one_step_behaves_like_blackjax():
     starts = exact_draws(20_000)
     ours, info = one_step(jb.to_blackjax(jb.nuts(step_size=0.4), banana), starts)

@@ -38,6 +38,7 @@ def test_the_weights_of_far_modes_are_right(name):
     assert abs(fit.estimates["log_evidence"]) < 4 * fit.estimates["log_evidence_error"] < 0.3
 
 
+@pytest.mark.slow
 def test_discrete_and_constrained_blocks_match_quadrature(monkeypatch):
     monkeypatch.setattr(batches, "BATCH_VALUES", 15_000)
 

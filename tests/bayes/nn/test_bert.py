@@ -295,6 +295,7 @@ def test_long_text_is_cut_only_on_request(tiny):
             tiny.tokenize(texts)
 
 
+@pytest.mark.slow
 def test_adapters_and_head_are_bayesian_and_the_encoder_is_not(tiny, original, tmp_path):
     x, y = tiny.tokenize(["a good film", "bad films"] * 20), [1, 0] * 20
     module = nn.BertClassifier(tiny, 2, adapter_rank=2, adapter_layers=1, rngs=nnx.Rngs(0))

@@ -48,6 +48,7 @@ def posterior():
     return nn.fit(KEY, mlp(), X, Y, method=QUICK)
 
 
+@pytest.mark.slow
 def test_the_default_says_what_it_picked_and_doubts_far_from_the_data(capsys):
     posterior = nn.fit(KEY, mlp(), X[:100], Y[:100])
     said = capsys.readouterr().err

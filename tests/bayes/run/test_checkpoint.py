@@ -169,7 +169,8 @@ jb.sample(jax.random.key(0), lambda x: -x @ x, [0, 0, 0], **options)
 """
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [2, 20])
 def test_real_kills_at_random_moments(kills, tmp_path):
     folder, generator = tmp_path / "run", np.random.default_rng(kills)
     command = [sys.executable, "-c", PROCESS, folder]

@@ -135,6 +135,7 @@ assert [x.process_index for x in Placement.choose(1, None, None).mesh.devices] =
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_draws_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -39,7 +39,8 @@ def test_the_defaults_give_exact_answers_in_float64(name, x64):
     check(exact.BUILDERS[name]())
 
 
-@pytest.mark.parametrize("name", slow_but_earnings(exact.BUILDERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", exact.BUILDERS)
 def test_many_short_chains_give_exact_answers(name):
     check(exact.BUILDERS[name](), **MANY_CHAINS)
 
@@ -54,10 +55,9 @@ def test_a_dropped_jacobian_is_caught():
         check(right._replace(logdensity=logdensity))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", posteriors.BUILDERS)
-@pytest.mark.parametrize(
-    "double", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["float32", "float64"]
-)
+@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
 def test_the_defaults_are_right(name, double, shared):
     with jax.enable_x64(double):
         check(posteriors.load(name, shared / "posteriors"))

@@ -139,9 +139,8 @@ def test_a_model_without_a_hierarchy_compiles_nothing_more(compilations):
     assert compilations() == before
 
 
-@pytest.mark.parametrize(
-    ("dropped", "simulations"), [(True, 20), pytest.param(False, 300, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("dropped", "simulations"), [(True, 20), (False, 300)])
 def test_calibration_passes_only_with_the_jacobian(dropped, simulations):
     def logdensity(p, y):
         prior = normal(p["v"], 0, 1) + normal(p["x"], 0, jnp.exp(p["v"]))
