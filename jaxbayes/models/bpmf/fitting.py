@@ -44,6 +44,7 @@ def fit(
         chains: Predictions pool all chains.
         warmup: Sweeps before the first draw; by default a fifth of them.
         draws: Draws stored for each chain, evenly spaced; by default up to 200, or 512 MB.
+        progress, checkpoint: As in `jaxbayes.sample`.
 
     >>> users, items = ["ann", "ann", "bo", "bo"] * 10, [7, 8, 7, 8] * 10
     >>> model = fit(jax.random.key(0), users, items, [5, 1, 1, 5] * 10, rank=1)

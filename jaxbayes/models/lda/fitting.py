@@ -54,6 +54,7 @@ def fit(
         warmup: Sweeps before the first draw; by default half of them. They start from a
             larger η, under which topics form sooner.
         draws: How many sweeps are averaged, evenly spaced; by default up to 20.
+        progress, checkpoint: As in `jaxbayes.sample`.
 
     >>> documents = [["cat", "dog"] * 20, ["bond", "stock"] * 20, ["dog", "cat"] * 20]
     >>> topics = fit(jax.random.key(0), documents, num_topics=2, sweeps=50)

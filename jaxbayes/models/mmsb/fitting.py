@@ -55,6 +55,7 @@ def fit(
             of highest likelihood, and `agreement` says how well the others match it.
         warmup: Sweeps before the first draw; by default a third of them.
         draws: Draws stored for each chain, evenly spaced; by default up to 200, or 512 MB.
+        progress, checkpoint: As in `jaxbayes.sample`.
 
     >>> cliques = [(a, b) for team in ("abcdef", "uvwxyz") for a in team for b in team]
     >>> groups = fit(jax.random.key(0), cliques, num_groups=2, sweeps=200)
