@@ -107,12 +107,12 @@ class Placement:
 
     def share(self, data: PyTree) -> PyTree:
         """Put `data` on the devices, once for the whole run."""
+        if self.mesh.size == 1:
+            return jax.device_put(data, self.mesh.devices.flat[0])
 
         def place(leaf: Any) -> jax.Array:
             if _is_split(leaf):
                 return jax.device_put(leaf, NamedSharding(self.mesh, leaf.sharding.spec))
-            if self.mesh.size == 1:
-                return jax.device_put(leaf, self.mesh.devices.flat[0])
             return put(leaf, NamedSharding(self.mesh, PartitionSpec()))
 
         return jax.tree.map(place, data)

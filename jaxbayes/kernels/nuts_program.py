@@ -67,6 +67,7 @@ class NutsProgram(ChainProgram):
         self._kernel, self._layout = kernel, job.layout
         self._tuning = kernel.first_tuning(self._layout.size, float_dtype())
         self._known: dict[bytes, ContinuousState] = {}
+        self._block: tuple[tuple[bytes, int], Noise] | None = None
         self._seeded = self.placement.chains > _MOST_ON_HOST
         times = _ACCELERATOR_ROOM if self._seeded and not self.placement.on_cpu else 1
         row_bytes = 4 * (3 * self._layout.size + 6)
@@ -144,15 +145,18 @@ class NutsProgram(ChainProgram):
         kept, seen = (self._records(states, rows, 0, 1, warming) for warming in (False, True))
         return jax.tree.map(lambda leaf: leaf[0, 0, ...], kept._replace(seen=seen.seen))
 
-    def _noise(self, seeds: np.ndarray, block: int, rows: int) -> Noise:
-        """A block's noise, of which only the first `rows` rows are filled in."""
-        momentum = np.zeros((len(seeds), self.capacity, self._layout.size), float_dtype())
+    def _noise(self, seeds: np.ndarray, block: int) -> Noise:
+        """A block's noise. The last is kept, since warm-up takes it in many short windows."""
+        if self._block and self._block[0] == (seeds.tobytes(), block):
+            return self._block[1]
+        momentum = np.empty((len(seeds), self.capacity, self._layout.size), float_dtype())
         words = np.empty((len(seeds), self.capacity, 2), np.uint32)
         for chain, seed in enumerate(seeds):
             generator = np.random.Generator(np.random.SFC64([*seed.tolist(), block]))
             words[chain] = generator.integers(2**32, size=words.shape[1:], dtype=np.uint32)
-            generator.standard_normal(dtype=momentum.dtype, out=momentum[chain, :rows])
-        return Noise(momentum, words)
+            generator.standard_normal(dtype=momentum.dtype, out=momentum[chain])
+        self._block = (seeds.tobytes(), block), Noise(momentum, words)
+        return self._block[1]
 
     def _arguments(
         self, states: ContinuousState, seeds: np.ndarray, step: int, end: int
@@ -160,7 +164,7 @@ class NutsProgram(ChainProgram):
         """The (shared, own) arguments of the next call towards `end`, and the rows it writes."""
         block, low = (0, 0) if self._seeded else divmod(step, self.capacity)
         high = min(self.capacity, low + end - step)
-        noise = seeds if self._seeded else self._noise(seeds, block, high)
+        noise = seeds if self._seeded else self._noise(seeds, block)
         metrics = shared_metrics(states)
         span = np.array([step if self._seeded else low, high], np.int32)
         own = without_metrics(states, metrics), noise

@@ -27,6 +27,7 @@ _FITS = (15, 35, 80, 200, 500)
 SETTLES_AFTER = _FITS[2]
 """Earlier draws have seen too little of the scales' range."""
 _VALUES_AT_ONCE = 2**18
+_forward = jax.jit(Coordinates.forward)  # It holds no code of the user's, so one trace serves.
 
 
 def _probes(program: ChainProgram) -> Probes:
@@ -56,7 +57,7 @@ class Reparameterized(ChainProgram):
 
         def logdensity(z: Array, arguments: tuple[PyTree, Coordinates]) -> Array:
             assert job.logdensity is not None
-            point, log_jacobian = arguments[1].forward(z)
+            point, log_jacobian = _forward(arguments[1], z)
             target = Target(functools.partial(checks.scalar_value, job.logdensity), arguments[0])
             return target.unconstrained(self._layout)(point) + log_jacobian
 
