@@ -123,7 +123,8 @@ class _Conditional(NamedTuple):
 
     @property
     def sd(self) -> Any:
-        return 1.0 if self.precision is None else self.precision**-0.5
+        # A power, and its gradient, would each cost many times a root.
+        return 1.0 if self.precision is None else 1 / namespace(self.mean).sqrt(self.precision)
 
     @property
     def factor(self) -> Any:
