@@ -174,10 +174,16 @@ def _low_bfmi(stats: Mapping[str, np.ndarray], momenta: int | None) -> Iterator[
         )
 
 
+def _has_unit_rows(leaf: np.ndarray) -> bool:
+    """As a correlation's Cholesky factor has. One element is near 1 whenever the rest are small."""
+    rows = leaf[:, :4]
+    return leaf.ndim > 2 and leaf.shape[-1] > 1 and np.allclose(np.hypot.reduce(rows, -1), 1)
+
+
 def _crowded_edge(leaves: Mapping[str, np.ndarray]) -> Iterator[Problem]:
     """Most chains press against the last few floats of a value's range, as they do beside 1."""
     for name, leaf in leaves.items():
-        if leaf.dtype == np.float32:
+        if leaf.dtype == np.float32 and not _has_unit_rows(leaf):
             block = columns(leaf)[..., :1000]
             for edge in (block.max((0, 1)), block.min((0, 1))):
                 with np.errstate(all="ignore"):

@@ -125,3 +125,11 @@ def test_a_divergence_names_the_scale_of_a_funnel_even_where_a_chain_sticks(seed
     assert '"x[8]" is large' in kinds({"x": flat}, {"diverging": diverging})["divergences"]
     draws["theta"] = (theta - mu[..., None]) / tau[..., None]
     assert "funnel" not in kinds(draws, {"diverging": diverging})["divergences"]
+
+
+def test_a_correlation_near_zero_is_not_taken_for_a_want_of_precision():
+    r = np.random.default_rng(0).normal(0, 0.1, (4, 1000)).astype("f4")
+    diagonal = np.sqrt(1 - r**2)
+    factor = np.stack([np.stack([r * 0 + 1, r * 0], -1), np.stack([r, diagonal], -1)], -2)
+    assert "precision" not in kinds({"factor": factor}, {"diverging": r > 0.3})
+    assert "precision" in kinds({"diagonal": diagonal}, {"diverging": r > 0.3})
