@@ -37,3 +37,9 @@ def test_without_a_reference_only_other_libraries_vouch_for_a_run():
     ]
     assert "a mean is off" in objection(wrong[0], wrong + peers)
     assert objection(run("ours", None), wrong + peers) is None
+
+
+def test_a_peer_that_diverged_vouches_for_nothing():
+    narrow = run("nutpie", None, lambda draws: draws * 0.7, 1)
+    assert "an sd is off" in objection(run("ours", None), [narrow])
+    assert objection(run("ours", None), [narrow | {"divergences": 134}]) is None

@@ -2,7 +2,8 @@
 
 A run passes when it has mixed, and when every mean is within 0.15 sd and every sd within 15% of
 the answer, or within five Monte Carlo standard errors where those are wider. The answer is the
-reference where there is one, and otherwise the median of the other libraries' runs.
+reference where there is one, and otherwise the median of the other libraries' runs that hardly
+diverged, since divergences cut off a tail.
 """
 
 from typing import Any
@@ -17,6 +18,7 @@ MOST_RHAT = 1.05
 LEAST_ESS = 100
 _TOLERANCE = 0.15
 _STANDARD_ERRORS = 5
+_MOST_DIVERGENCES = 20  # in a run that others are held to
 
 
 def summarise(named: dict[str, np.ndarray], reference: dict[str, Any] | None) -> Record:
@@ -59,6 +61,7 @@ def answer(record: Record, rivals: list[Record]) -> tuple[np.ndarray, Any] | Non
     if record["reference"]:
         return np.array(record["reference"]), 0.0
     others = [r for r in rivals if r["library"] != record["library"] and not _unmixed(r)]
+    others = [r for r in others if r.get("divergences", 0) <= _MOST_DIVERGENCES]
     if not others:
         return None
     moments, noise = (np.median([r[key] for r in others], 0) for key in ("moments", "noise"))

@@ -117,7 +117,7 @@ def plot(rows: list[Record], path: Path) -> None:
     for panel, (cost, title) in zip(panels, MEASURES.items(), strict=True):
         for index, (library, marker) in enumerate(zip(METRICS, "osD^v", strict=True)):
             scores = [best(rows, name, (library,), cost) or float("nan") for name in names]
-            style = {"ms": 9, "zorder": 3} if library == "jaxbayes" else {"fillstyle": "none"}
+            style = {"ms": 10, "alpha": 0.7} if library == "jaxbayes" else {"fillstyle": "none"}
             if any(row["library"] == library for row in rows):
                 panel.plot(scores, range(len(names)), f"C{index}{marker}", label=library, **style)
         if any(row["scores"][cost] for row in rows):
