@@ -49,7 +49,7 @@ def main() -> None:
             y,
             method=METHODS[name],
             noise=NOISE,
-            prior=nn.Prior(fan_in=False, learn_scale=False),
+            prior=nn.Prior(scale=1.0, fan_in=False, learn_scale=False),
             standardize=False,
         ).draws
         draws = np.concatenate([draws["bias"], draws["kernel"][..., 0]], -1).reshape(-1, len(mean))
