@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-manual test-slow test-compilers lint bench docs
+.PHONY: demo test test-long test-manual test-slow test-compilers lint bench docs
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,6 +16,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-long: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "long and not slow" $(ARGS)
 
 test-manual: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m manual tests/test_manual.py $(ARGS)

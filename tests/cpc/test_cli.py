@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import jaxcpc
 from jaxcpc.cli import app
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from jaxbayes.run import driver
 from tests.formats import chains, copies
 from tests.formats.chains import CHECKPOINT_DRAWS, CHECKPOINTS, FITS, MOMENTS
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")]
 VERSION_2 = copies.RELEASE.with_name("version-2")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.formats import copies, models
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jaxbayes.SamplingWarning")]
 WORD_SHARES = models.COUNTS / models.COUNTS.sum(1, keepdims=True)
 TRUTH = {
     "lda": (WORD_SHARES, 0.01),

@@ -10,7 +10,7 @@ import jaxcpc
 from tests.formats.copies import RELEASE, recorded
 from tests.formats.runs import KINDS, SETTINGS, STOPPED_AT, command
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxcpc.TrainingWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jaxcpc.TrainingWarning")]
 
 
 @pytest.fixture(params=KINDS)

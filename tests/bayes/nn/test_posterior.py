@@ -19,6 +19,7 @@ from jaxbayes.nn import predictor, tracing
 from jaxbayes.nn.preparation import prepare
 from tests.bayes.nn.modules import filled
 
+pytestmark = pytest.mark.long
 KEY = jax.random.key(0)
 generator = np.random.default_rng(0)
 X = generator.normal(size=(70, 2))

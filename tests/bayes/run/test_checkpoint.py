@@ -17,7 +17,10 @@ from jaxbayes.run import checkpoint, loop
 
 KEY = jax.random.key(0)
 GIBBS = jb.gibbs({"mu": jb.mala(), "scale": jb.random_walk()})
-pytestmark = pytest.mark.filterwarnings("ignore:.*(ESS|R-hat):jaxbayes.SamplingWarning")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.filterwarnings("ignore:.*(ESS|R-hat):jaxbayes.SamplingWarning"),
+]
 
 
 def logdensity(p, y):

@@ -16,7 +16,10 @@ from tests.formats import chains, copies
 
 KEY, ONE = jax.random.key(0), {"devices": jax.devices()[:1]}
 Y = np.random.default_rng(0).normal(1000, 300, 200)
-pytestmark = pytest.mark.filterwarnings("ignore:.*(ESS|R-hat):jaxbayes.SamplingWarning")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.filterwarnings("ignore:.*(ESS|R-hat):jaxbayes.SamplingWarning"),
+]
 
 
 def model(width):

@@ -12,6 +12,7 @@ import jaxbayes as jb
 from jaxbayes.core import placement
 from jaxbayes.kernels.nuts_program import NutsProgram
 
+pytestmark = pytest.mark.long
 KEY = jax.random.key(0)
 Y = np.random.default_rng(0).normal(3, 1, 64)
 

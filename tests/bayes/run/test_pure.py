@@ -12,6 +12,7 @@ from scipy import stats
 import jaxbayes as jb
 from examples.own_kernel import Barker
 
+pytestmark = pytest.mark.long
 KEY = jax.random.key(0)
 COVARIANCE = np.array([[400, 1.9], [1.9, 0.01]], "f4")
 PRECISION = np.linalg.inv(COVARIANCE)

@@ -15,6 +15,7 @@ from jaxcpc.training import identity, programs
 
 WALKS = np.random.default_rng(0).normal(size=(12, 10, 2)).cumsum(1)
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.filterwarnings("ignore:The loss is stuck"),
     pytest.mark.usefixtures("quick_compiles"),
 ]

@@ -22,7 +22,7 @@ STORED = Path(__file__).parents[2] / "formats" / "cpc_run_v1"
 _generator = np.random.default_rng(0)
 _angles = np.arange(24) * _generator.uniform(0.1, 1, (60, 1)) + _generator.uniform(0, 7, (60, 1))
 CIRCLES = 100 + 30 * np.stack([np.sin(_angles), np.cos(_angles)], -1)
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 
 def fresh(width=8):
