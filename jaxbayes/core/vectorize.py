@@ -83,7 +83,7 @@ def _schedule(closed: Any, inputs: list[_Value], groups: list[dict]) -> list[_Va
     def read(atoms: Any) -> list[_Value]:
         return [_Value(x.val) if isinstance(x, core.Literal) else values[x] for x in atoms]
 
-    for equation in jaxpr.eqns:
+    for equation in jaxprs.live_equations(jaxpr):  # A dead row would put 0 × NaN in the gradient.
         operands = read(equation.invars)
         called = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
         if called and sum(1 for _ in jaxprs.equations(called.jaxpr)) >= _LONG_CALL:

@@ -215,7 +215,7 @@ def plot_predictive(
     """A predictive check: the data against replicas of it, such as `simulate` makes.
 
     On the left are their distributions. On the right is `statistic` (by default the sd) of each
-    replica, with the share of replicas that reach the observed value: near 0 or 1 is a misfit.
+    replica, with the share of replicas at or above the observed value: near 0 or 1 is a misfit.
     `replicated` has the shape of `observed` after any leading axes.
     """
     observed, replicated = np.asarray(observed, float), np.asarray(replicated)
@@ -249,7 +249,5 @@ def plot_predictive(
     right.axvline(seen, color="k")
     name = getattr(measure, "__name__", "<lambda>")
     right.xaxis.label.set(**_text("statistic" if name == "<lambda>" else name))
-    right.set_title(
-        f"{np.mean(values >= seen):.0%} of replicas reach the observed", fontsize="medium"
-    )
+    right.set_title(f"{np.mean(values >= seen):.1%} of replicas ≥ the observed", fontsize="medium")
     return figure

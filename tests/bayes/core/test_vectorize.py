@@ -58,6 +58,7 @@ FUNCTIONS = {
     "own data": lambda v: sum(jax.nn.softplus(x * ROWS[n]).sum() for n, x in enumerate(scalars(v))),
     "neighbours": lambda v: sum((a - b) ** 2 * a for a, b in pairwise(scalars(v)[::-1])),
     "custom rules": lambda v: sum((steep, flat)[n % 2](x) ** 2 for n, x in enumerate(scalars(v))),
+    "unused NaNs": lambda v: sum((jnp.sqrt(x * x), jnp.sqrt(x * -1.0))[0] for x in scalars(v)),
     "branches": lambda v: sum(map(root_if_positive, scalars(v))),
     "one long call": jax.jit(lambda v: sum(jnp.where(x > 0, x**2, -x) for x in scalars(v))),
     "unequal pieces": unequal_pieces,

@@ -64,7 +64,7 @@ def test_values_left_out_are_noted_and_unknown_names_refused(fit):
 
 def test_a_predictive_check_shows_a_misfit():
     replicas = np.random.default_rng(0).normal(size=(2, 50, 30))
-    assert "0% of replicas reach the observed" in texts(
+    assert "0.0% of replicas ≥ the observed" in texts(
         jb.plot_predictive(3 * replicas[0, 0], replicas)
     )
     with pytest.raises(ValueError, match="leading axes"):
