@@ -1,6 +1,7 @@
 """Fresh processes, and what they use."""
 
 import contextlib
+import json
 import os
 import re
 import resource
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -48,6 +50,14 @@ def run_module(
         return None
     print(errors[-2000:], file=sys.stderr)
     return f"exit status {child.returncode}: {errors.strip().rpartition(chr(10))[2][:200]}"
+
+
+def in_fresh_process(module: str, option: str, job: dict[str, Any]) -> dict[str, float]:
+    """The JSON that `module` prints when `option` gives it `job`. A failure ends this process."""
+    printed: list[str] = []
+    if failure := run_module(module, [option, json.dumps(job)], 900, printed):
+        sys.exit(f"{job}: {failure}")
+    return json.loads(printed[0])
 
 
 def peak_memory() -> dict[str, float]:

@@ -18,7 +18,7 @@ import jaxbayes as jb
 from benchmarks.bayes.posteriors import Posterior, normal
 from benchmarks.bayes.sampling import sources
 from benchmarks.bayes.sampling.run_jax import sample
-from benchmarks.suite.process import peak_memory, run_module
+from benchmarks.suite.process import in_fresh_process, peak_memory
 from benchmarks.suite.tables import table
 
 _SCALARS = {f"x{n}": np.zeros(()) for n in range(500)}
@@ -53,10 +53,7 @@ def _memory(size: int) -> dict[str, float]:
 
 
 def _in_fresh_process(**job: Any) -> dict[str, float]:
-    printed: list[str] = []
-    if failure := run_module(__spec__.name, ["--job", json.dumps(job)], 900, printed):
-        sys.exit(f"{job}: {failure}")
-    return json.loads(printed[0])
+    return in_fresh_process(__spec__.name, "--job", job)
 
 
 def _cold_and_warm(case: str) -> list[float]:

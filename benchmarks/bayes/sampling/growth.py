@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.bayes.posteriors import Posterior, normal
 from benchmarks.bayes.sampling.accuracy import LEAST_ESS, MOST_RHAT
 from benchmarks.bayes.sampling.run_jax import gradients, sample
-from benchmarks.suite.process import peak_memory, run_module
+from benchmarks.suite.process import in_fresh_process, peak_memory
 from benchmarks.suite.tables import table
 from jaxbayes.results.diagnostics import convergence
 
@@ -56,10 +56,7 @@ def _measure(draws: int, chains: int, rows: int = 0, parameters: int = 0) -> dic
 
 
 def _in_fresh_process(size: dict[str, int]) -> dict[str, float]:
-    printed: list[str] = []
-    if failure := run_module(__spec__.name, ["--size", json.dumps(size)], 900, printed):
-        sys.exit(f"{size}: {failure}")
-    return json.loads(printed[0])
+    return in_fresh_process(__spec__.name, "--size", size)
 
 
 def main() -> None:
