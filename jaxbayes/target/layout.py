@@ -14,7 +14,7 @@ from jaxbayes.target.spheres import Sphere, with_radius_of
 from jaxbayes.target.support import Shape, Support
 from jaxbayes.target.supports import discrete, resolve
 
-_MANY = 24  # leaves. With fewer, merging their operations saves less than a second trace costs.
+_MANY = 24  # leaves. Merging their operations takes a second trace, which small models are spared.
 
 
 @dataclass(frozen=True)

@@ -66,13 +66,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="not used: the data are simulated")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="one round")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.job:
         jax.config.update("jax_enable_x64", True)
         print(json.dumps((_memory if "size" in given.job else _time)(**given.job)))
         return
-    rounds = range(given.rounds)
+    rounds = range(1 if given.quick else given.rounds)
     cpu = [[_in_fresh_process(case=x, cache=None)["cpu"] for x in _NORMALS] for _ in rounds]
     medians = np.median(cpu, 0)
     rows = list(zip(_NORMALS, medians, medians / medians[0], strict=True))
