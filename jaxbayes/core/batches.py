@@ -5,7 +5,9 @@ A host loop runs over batches of one size, chosen from the widest array that the
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,10 +15,11 @@ import numpy as np
 
 from jaxbayes.core.compile import Program
 from jaxbayes.core.jaxprs import equations
-from jaxbayes.core.trees import Array, PyTree, count_of, take, to_device, to_host
+from jaxbayes.core.trees import Array, PyTree, count_of, size_of, take, to_device, to_host
 
 BATCH_VALUES = 2**22
 """Elements in a batch's widest array: 16 MB in float32."""
+_BLOCK_BYTES = 2**19
 
 
 def batch_size(program: Program, *args: Any) -> int:
@@ -74,6 +77,25 @@ def map_batches(function: Callable[[PyTree], PyTree], items: PyTree, size: int) 
             result[first : first + real] = part[:real]
         first += real
     return results
+
+
+def map_blocks(function: Callable[[PyTree], PyTree], items: PyTree, least: int = 1) -> PyTree:
+    """A NumPy `function` that treats all items alike, on threads and in blocks that stay in cache.
+
+    A block has at `least` so many items.
+    """
+    count = count_of(items)
+    size = max(least, count * _BLOCK_BYTES // size_of(items))
+    if count <= size:
+        return function(items)
+
+    @np.errstate(**np.geterr())  # type: ignore[arg-type]
+    def block(first: int) -> PyTree:
+        return function(take(items, slice(first, first + size)))
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        parts = list(pool.map(block, range(0, count, size)))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _vectorised(program: Program, batch: PyTree, *args: Any) -> PyTree:

@@ -214,7 +214,7 @@ def _all_witnessed(lowered: Any) -> bool:
     return False
 
 
-def _options(found: Survey, level: int) -> dict[str, Any]:
+def _options(found: Survey, level: int, *, marked: bool = False) -> dict[str, Any]:
     if not found.small:
         return {}
     # Library kernels cannot go into a native function, and at this size they are slower anyway.
@@ -224,9 +224,10 @@ def _options(found: Survey, level: int) -> dict[str, Any]:
     }
     if jax.__version_info__ < (0, 11):  # Later versions have only the slower-compiling emitters.
         chosen["xla_cpu_use_fusion_emitters"] = False
-    if found.longest_sum <= _LONGEST_SUM:
-        chosen["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    return chosen
+    unwanted = ["tree_reduction_rewriter"] if found.longest_sum <= _LONGEST_SUM else []
+    if marked:  # XLA's own marks, inside ours, would only add to the time of compiling.
+        unwanted.append("small-while-loop-hoisting")
+    return chosen | {"xla_disable_hlo_passes": ",".join(unwanted)} if unwanted else chosen
 
 
 class Executable:
@@ -269,7 +270,7 @@ def lower(
     if found.emitted and found.small and may_mark and not once:
         lowered = jax.jit(spread(_as_one_function(function, traced.jaxpr))).lower(*args)
         if _all_witnessed(lowered):
-            return Executable(lowered, _options(found, 1), is_native=True)
+            return Executable(lowered, _options(found, 1, marked=True), is_native=True)
     return Executable(traced.lower(), _options(found, 0 if once else 2))
 
 

@@ -17,6 +17,7 @@ from jaxbayes.kernels import trajectory
 from jaxbayes.kernels.trajectory import Draw, Noise, Tree, ValueAndGradient
 
 _MAX_DEPTH, _U_TURN, _DIVERGENCE = np.arange(3, dtype=np.int32)
+_SCALARS = 6
 
 
 class NUTSInfo(NamedTuple):
@@ -41,39 +42,45 @@ class NUTSInfo(NamedTuple):
 
 
 class Transitions(NamedTuple):
-    """What is written down of each draw. Its scalars share a row, which is one write."""
+    """What is written down of each draw. It all shares a row, which is one write."""
 
-    point: Float[Array, "*steps size"]
-    gradient: Float[Array, "*steps size"]
-    scalars: Float[Array, "*steps 6"]
-    """The log-density, the energy, the summed acceptance, the step size, the steps, the ending."""
+    values: Float[Array, "*steps width"]
+    """The point and the gradient; then the log-density, the energy, the summed acceptance, the
+    step size, the steps and the ending."""
 
     @classmethod
     def filled(cls, leading: tuple[int, ...], point: Array, full: Callable[..., Array]) -> Any:
-        size = point.shape[-1]
-        return cls(*(full((*leading, width), 1, point.dtype) for width in (size, size, 6)))
+        return cls(full((*leading, 2 * point.shape[-1] + _SCALARS), 1, point.dtype))
 
     @classmethod
     def of(cls, tree: Tree, tuning: Tuning) -> "Transitions":
         draw, dtype = tree.proposal, tree.acceptance.dtype
-        ending = lax.select(tree.turned | tree.failed, _U_TURN, _MAX_DEPTH)
+        ending = lax.select(tree.stopped, _U_TURN, _MAX_DEPTH)
         ending = lax.select(tree.diverging, _DIVERGENCE, ending)
         scalars = [*draw[2:], tree.acceptance, tuning.step_size, tree.size, ending]
         scalars = [lax.expand_dims(lax.convert_element_type(x, dtype), [0]) for x in scalars]
-        return cls(draw.point, draw.gradient, lax.concatenate(scalars, 0))
+        return cls(lax.concatenate([draw.point, draw.gradient, *scalars], 0))
 
     def written(self, index: Array, tree: Tree, tuning: Tuning) -> "Transitions":
-        return jax.tree.map(lambda x, new: set_row(x, index, new), self, self.of(tree, tuning))
+        return Transitions(set_row(self.values, index, self.of(tree, tuning).values))
+
+    @property
+    def point(self) -> Array:
+        return self.values[..., : (self.values.shape[-1] - _SCALARS) // 2]
+
+    @property
+    def gradient(self) -> Array:
+        return self.values[..., (self.values.shape[-1] - _SCALARS) // 2 : -_SCALARS]
 
     @property
     def logdensity(self) -> Array:
         """Jacobian included."""
-        return self.scalars[..., 0]
+        return self.values[..., -_SCALARS]
 
     def info(self, log_jacobian: Array) -> NUTSInfo:
         """In NumPy or in JAX."""
-        xp = namespace(self.scalars)
-        value, energy, acceptance, step_size, steps, ending = xp.moveaxis(self.scalars, -1, 0)
+        xp, scalars = namespace(self.values), self.values[..., -_SCALARS:]
+        value, energy, acceptance, step_size, steps, ending = xp.moveaxis(scalars, -1, 0)
         return NUTSInfo(
             acceptance=acceptance / steps,
             diverging=ending == _DIVERGENCE,

@@ -21,7 +21,7 @@ from jaxbayes.core.placement import in_background
 from jaxbayes.core.trees import Array, PyTree, count_of, stack, take, to_host
 from jaxbayes.kernels.continuous import ContinuousKernel, ContinuousState
 from jaxbayes.kernels.nuts_chain import Chain, Transitions
-from jaxbayes.kernels.program import ChainProgram, Job, Records, join
+from jaxbayes.kernels.program import DENSITY_ERRORS, ChainProgram, Job, Records, join
 from jaxbayes.kernels.statistics import thinned
 from jaxbayes.kernels.trajectory import Draw, Noise
 from jaxbayes.target import Target, checks
@@ -130,6 +130,15 @@ class NutsProgram(ChainProgram):
         value, gradient = self._probe(self._density, self.job.data, point.astype(float_dtype()))
         return np.asarray(value), np.asarray(gradient)
 
+    def probe_gradients(self, points: np.ndarray) -> np.ndarray:
+        """All calls are queued before any is waited for, since waiting costs more than they do."""
+        probe = functools.partial(self._probe, self._density, self.job.data)
+        try:
+            queued = [probe(point)[1] for point in points.astype(float_dtype())]
+            return np.array([np.asarray(gradient) for gradient in queued])
+        except DENSITY_ERRORS:
+            return super().probe_gradients(points)
+
     def replace_data(self, data: PyTree) -> None:
         super().replace_data(data)
         self._known.clear()
@@ -187,7 +196,7 @@ class NutsProgram(ChainProgram):
             step_size, buffers = to_host(
                 self.placement.call(self.executable, *arguments, brief=brief)
             )
-            written = Transitions(*(buffer[:, used] for buffer in buffers))
+            written = take(buffers, (slice(None), used))
             states = states._replace(
                 point=written.point[:, -1].copy(),
                 gradient=written.gradient[:, -1].copy(),

@@ -24,6 +24,8 @@ from jaxbayes.kernels.statistics import merge_infos
 from jaxbayes.target import Layout, Target, checks
 from jaxbayes.target.density import LogDensity
 
+DENSITY_ERRORS = jax.errors.JaxRuntimeError, ValueError
+"""What a compiled density raises when a callback or a solver in it gives up."""
 _KEPT_AT_ONCE = 256
 
 
@@ -138,8 +140,12 @@ class ChainProgram(abc.ABC):
         """The same far from the chains, where a solver in the user's density may give up."""
         try:
             return self.value_and_gradient(point)
-        except (jax.errors.JaxRuntimeError, ValueError):
+        except DENSITY_ERRORS:
             return np.nan, np.full_like(point, np.nan)
+
+    def probe_gradients(self, points: np.ndarray) -> np.ndarray:
+        """The gradient that `probe` gives at each row."""
+        return np.array([self.probe(point)[1] for point in points])
 
     def compile_ahead(self) -> None:  # noqa: B027
         """Begin to compile `executable` in the background, if it is lowered before `prepare`."""

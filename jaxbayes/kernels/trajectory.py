@@ -5,14 +5,16 @@ The sampler is multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017) in wh
 around exactly one gradient, so that under `vmap` no chain waits for another's longer tree. Given
 the same `Noise`, both make the same draw.
 
-The layout suits XLA's CPU code. Vectors are never stacked, since a fused concatenation branches at
-every element. Coin flips are made a step early and carried, since XLA would otherwise copy their
-arithmetic into every loop that selects by them.
+The layout suits XLA's CPU code, where each value that a loop computes and carries is a kernel that
+takes some 20 ms to compile. So a choice between states is a branch that only copies, and what
+follows from the carry is a property. Vectors are not stacked, since a fused concatenation branches
+at every element. Coin flips are made a step early and carried, since XLA would otherwise copy their
+arithmetic into every kernel that uses them.
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,7 @@ from jaxbayes.adaptation.tuning import Tuning
 from jaxbayes.core.noise import GOLDEN, Stream
 from jaxbayes.core.trees import Array, row, select, set_row, varying_like
 
+T = TypeVar("T")
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
 DIVERGENCE = 1000.0
@@ -31,6 +34,7 @@ DIVERGENCE = 1000.0
 JITTER = 0.2
 """Each draw scales the step size by up to this share. That breaks resonance with a well
 whitened posterior, and frees a chain from a stiff region sooner."""
+_NO_U_TURN = np.int32(-1)
 
 
 class Noise(NamedTuple):
@@ -59,7 +63,7 @@ class IntegratorState(NamedTuple):
     momentum: Float[Array, " size"]
     """Pointing outwards."""
     momentum_sum: Float[Array, " size"]
-    """The sum of the momenta from the start to here, of which the start's counts half."""
+    """The sum of the momenta from the start to here. The start's counts on one side only."""
 
 
 class Checkpoints(NamedTuple):
@@ -89,16 +93,28 @@ class Tree(NamedTuple):
     checkpoints: Checkpoints
     acceptance: Float[Array, ""]
     """Summed over leaves."""
-    turned: Bool[Array, ""]
-    """The trajectory as a whole has made a U-turn."""
-    failed: Bool[Array, ""]
-    """The subtree has made a U-turn or diverged, and must be discarded."""
-    diverging: Bool[Array, ""]
+    u_turn: Int[Array, ""]
+    """The checkpoint of the smallest part that the last leaf made double back, or −1."""
+    leaf_log_weight: Float[Array, ""]
     start_energy: Float[Array, ""]
     step_size: Float[Array, ""]
     seed: UInt32[Array, "2"]
     coin: Float[Array, ""]
     """A uniform for the next choice: of a direction, of a leaf, or of the subtree."""
+
+    @property
+    def diverging(self) -> Bool[Array, ""]:
+        return self.leaf_log_weight < -DIVERGENCE
+
+    @property
+    def failed(self) -> Bool[Array, ""]:
+        """The subtree has made a U-turn or diverged, and must be discarded."""
+        return (self.u_turn > 0) | self.diverging
+
+    @property
+    def stopped(self) -> Bool[Array, ""]:
+        """The subtree has failed, or the trajectory as a whole has made a U-turn."""
+        return (self.u_turn >= 0) | self.diverging
 
 
 @jax.jit
@@ -120,14 +136,12 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning, checkpoints: Checkpoints) ->
     """A trajectory of one point."""
     momentum, zero, none = noise.momentum, np.zeros((), draw.point.dtype), np.zeros((), np.int32)
     draw = draw._replace(energy=_kinetic(momentum) - draw.logdensity)
-    right = IntegratorState(
-        draw.point, tuning.metric.whiten(draw.gradient), momentum, 0.5 * momentum
-    )
+    right = IntegratorState(draw.point, tuning.metric.whiten(draw.gradient), momentum, momentum)
     jitter = 1 - JITTER + 2 * JITTER * _uniform(noise.seed, none)
     tree = Tree(
         rightmost_state=right,
         leftmost_state=right._replace(
-            momentum=lax.neg(momentum), momentum_sum=lax.neg(right.momentum_sum)
+            momentum=lax.neg(momentum), momentum_sum=np.zeros(momentum.shape, zero.dtype)
         ),
         proposal=draw,
         subtree_proposal=draw,
@@ -137,9 +151,8 @@ def begin(draw: Draw, noise: Noise, tuning: Tuning, checkpoints: Checkpoints) ->
         added=none,
         checkpoints=checkpoints,
         acceptance=zero,
-        turned=np.False_,
-        failed=np.False_,
-        diverging=np.False_,
+        u_turn=_NO_U_TURN,
+        leaf_log_weight=zero,
         start_energy=draw.energy,
         step_size=tuning.step_size * jitter,
         seed=noise.seed,
@@ -152,9 +165,14 @@ def _kinetic(momentum: Array) -> Array:
     return 0.5 * lax.reduce_sum(lax.mul(momentum, momentum), [0])
 
 
+def _either(condition: Array, yes: T, no: T) -> T:
+    """`select`, as a branch."""
+    return lax.cond(condition, lambda yes, _: yes, lambda _, no: no, yes, no)
+
+
 def turn(tree: Tree) -> Tree:
     """Start a subtree, at an end picked by a fair coin."""
-    right, left = select(
+    right, left = _either(
         tree.coin < 0.5,
         (tree.leftmost_state, tree.rightmost_state),
         (tree.rightmost_state, tree.leftmost_state),
@@ -235,7 +253,7 @@ def leapfrog(
             Checkpoints(*(rows[part] for rows in checkpoints)) for part in np.s_[:-1, 1:]
         )
         turns = jax.vmap(_turned, (0, 0, None))(lefts, rights, right)
-        innermost = jnp.where(turns & (slots >= lowest) & (slots < slot), slots, -1).max()
+        innermost = jnp.where(turns & (slots >= lowest) & (slots < slot), slots, _NO_U_TURN).max()
     else:
 
         def check(index: Array, innermost: Array) -> Array:
@@ -244,20 +262,18 @@ def leapfrog(
             )
             return lax.select(_turned(first, second, right), index, innermost)
 
-        innermost = lax.fori_loop(lowest, slot, check, varying_like(np.int32(-1), slot))
-    diverging = log_weight < -DIVERGENCE
+        innermost = lax.fori_loop(lowest, slot, check, varying_like(_NO_U_TURN, slot))
     return tree._replace(
         rightmost_state=right,
-        subtree_proposal=select(
+        subtree_proposal=_either(
             take, Draw(point, gradient, logdensity, energy), tree.subtree_proposal
         ),
         subtree_log_weight=total,
         added=added,
         checkpoints=checkpoints,
         acceptance=tree.acceptance + lax.exp(lax.min(log_weight, np.zeros((), energy.dtype))),
-        turned=lax.eq(innermost, np.int32(0)),
-        failed=lax.bitwise_or(lax.gt(innermost, np.int32(0)), diverging),
-        diverging=diverging,
+        u_turn=innermost,
+        leaf_log_weight=log_weight,
         coin=_uniform(tree.seed, leaf),
     )
 
@@ -281,7 +297,7 @@ def merge(tree: Tree) -> Tree:
     take = _below(tree.coin, tree.subtree_log_weight - tree.log_weight)
     size = tree.size + tree.added
     return tree._replace(
-        proposal=select(take & ~tree.failed, tree.subtree_proposal, tree.proposal),
+        proposal=_either(take & ~tree.failed, tree.subtree_proposal, tree.proposal),
         log_weight=_log_add(tree.log_weight, tree.subtree_log_weight),
         size=size,
         added=varying_like(np.zeros((), np.int32), size),
@@ -291,7 +307,7 @@ def merge(tree: Tree) -> Tree:
 
 def done(tree: Tree, tuning: Tuning) -> Array:
     """Whether a merged trajectory has ended."""
-    return tree.turned | tree.failed | ((tree.size + 1) >> tuning.length > 0)
+    return tree.stopped | ((tree.size + 1) >> tuning.length > 0)
 
 
 def run(tree: Tree, tuning: Tuning, value_and_gradient: ValueAndGradient) -> Tree:

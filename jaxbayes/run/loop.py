@@ -83,7 +83,11 @@ class Loop:
     @property
     def program(self) -> ChainProgram:
         """In the coordinates of this moment."""
-        self._program.use(self.moment.coordinates)
+        return self.program_at(self.moment)
+
+    def program_at(self, moment: Moment) -> ChainProgram:
+        """For a revision, whose moment may be in other coordinates than the loop's still is."""
+        self._program.use(moment.coordinates)
         return self._program
 
     def _reserve(self, rows: int) -> None:

@@ -15,8 +15,9 @@ from jaxbayes.adaptation.hierarchy.probes import Probes
 from jaxbayes.adaptation.history import History
 from jaxbayes.adaptation.metric import Metric
 from jaxbayes.adaptation.schedule import Warmup
+from jaxbayes.core import batches
 from jaxbayes.core.backend import float_dtype
-from jaxbayes.core.trees import Array, PyTree, count_of, take
+from jaxbayes.core.trees import Array, PyTree, take
 from jaxbayes.kernels.program import ChainProgram, Job, Records
 from jaxbayes.run.loop import Loop, Moment
 from jaxbayes.target import Target, checks
@@ -26,12 +27,12 @@ _FITS = (15, 35, 80, 200, 500)
 """The steps after which the map is fitted. Before the first, the chains are still on their way."""
 SETTLES_AFTER = _FITS[2]
 """Earlier draws have seen too little of the scales' range."""
-_VALUES_AT_ONCE = 2**18
+_MOST_FITTED_VALUES = 2**22
 _forward = jax.jit(Coordinates.forward)  # It holds no code of the user's, so one trace serves.
 
 
 def _probes(program: ChainProgram) -> Probes:
-    return Probes(lambda point: program.probe(point)[1], program.job.layout)
+    return Probes(program.probe_gradients, program.job.layout)
 
 
 @np.errstate(all="ignore")
@@ -81,9 +82,13 @@ class Reparameterized(ChainProgram):
     @np.errstate(all="ignore")
     def _positions(self, z: np.ndarray) -> tuple[PyTree, np.ndarray]:
         """In the user's coordinates, with the log Jacobian of the whole way there."""
-        points, log_jacobian = self._coordinates.forward(z.astype(float))
-        positions, more = self._layout.unflatten(points)
-        return jax.tree.map(lambda leaf: leaf.astype(z.dtype), positions), log_jacobian + more
+
+        def block(z: np.ndarray) -> tuple[PyTree, np.ndarray]:
+            points, log_jacobian = self._coordinates.forward(z.astype(float))
+            positions, more = self._layout.unflatten(points)
+            return jax.tree.map(lambda leaf: leaf.astype(z.dtype), positions), log_jacobian + more
+
+        return _for_each_step(block, z, z.shape[:-1])
 
     def evaluate(self, position: PyTree) -> Array:
         return self._plain.evaluate(position)
@@ -134,22 +139,24 @@ class Reparameterized(ChainProgram):
     ) -> tuple[Moment, list[History]]:
         """Fit the map if that is due, and carry the chains and all that they have `seen` over."""
         warmup, old = moment.warmup, moment.coordinates
-        elapsed = warmup.elapsed + seen[0].point.shape[1]
+        elapsed = warmup.elapsed + (steps := seen[0].point.shape[1])
         if warmup.closing or not any(warmup.elapsed < step <= elapsed for step in _FITS):
             return moment, seen
-        recent = warmup.joined(seen)[0]
+        recent, *others = warmup.joined(seen)
         length = recent.point.shape[1]
         arrived = history.arrivals(Window(recent, np.ones(length, bool), length, elapsed, 0))
         if not arrived.any():
             return moment, seen
         probes, rows = _probes(self._plain), recent.point[arrived]
-        rows = rows[:: 1 + len(rows) // max(32, 16 * _VALUES_AT_ONCE // rows.shape[1])]
+        rows = rows[:: 1 + len(rows) // max(32, _MOST_FITTED_VALUES // rows.shape[1])]
         new = fitted(old, probes, old.forward(rows.astype(float))[0]) or old
-        moved = _carried(recent, old, new)
+        moved = _to_sampler(users := _to_user(recent, old), new)
         if warmup.elapsed >= _FITS[0]:
-            as_written = _carried(recent, old, neutral := old.neutral())
-            if not _fits_better(moved, as_written, arrived):
-                new, moved = neutral, as_written
+            as_written = users._replace(
+                point=users.point[..., old.order], gradient=users.gradient[..., old.order]
+            )
+            if not _misfit(moved, arrived) < _misfit(as_written, arrived):
+                new, moved = old.neutral(), as_written
         moment = moment._replace(warmup_gradients=moment.warmup_gradients + probes.count)
 
         points = old.forward(self._inner.positions(moment.states).astype(float))[0]
@@ -163,33 +170,46 @@ class Reparameterized(ChainProgram):
             lambda part: retuned(part, part.tuning._replace(metric=metric)),
             keep_tuning(states, moment.states),
         )
-        earlier, seen = (
-            [_carried(x, old, new) for x in each] for each in (warmup.history or [], seen)
-        )
-        warmup = warmup._replace(history=earlier or None)
+        carried = [moved, *(_to_sampler(_to_user(other, old), new) for other in others)]
+        carried = jax.tree.map(lambda new, old: new.astype(old.dtype, copy=False), carried, seen)
+        earlier, seen = (take(carried, np.s_[:, part]) for part in np.s_[:-steps, -steps:])
+        warmup = warmup._replace(history=earlier)
         return moment._replace(states=states, warmup=warmup, coordinates=new), seen
 
 
-def _carried(seen: History, old: Coordinates, new: Coordinates) -> History:
-    """The same steps in other coordinates."""
-    assert seen.gradient is not None
-    size = seen.point.shape[-1]
-    given = seen.point.reshape(-1, size), seen.gradient.reshape(-1, size), seen.logdensity.ravel()
-    found, step = [np.empty_like(x) for x in given], max(1, _VALUES_AT_ONCE // size)
-    for first in range(0, count_of(given), step):
-        z, gradient, values = (x[first : first + step].astype(float) for x in given)
+def _for_each_step(
+    function: Callable[[PyTree], PyTree], steps: PyTree, leading: tuple[int, ...], least: int = 1
+) -> PyTree:
+    """`function`, which takes one leading axis, of arrays with these `leading` axes."""
+    results = batches.map_blocks(function, batches.pooled(steps, len(leading)), least)
+    return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), results)
+
+
+def _changed(seen: History, coordinates: Coordinates, change: Callable[..., tuple]) -> History:
+    """The same steps in float64, after a `change` of (points, gradients, log-densities)."""
+
+    def block(steps: tuple) -> tuple:
+        return change(*(x.astype(float, copy=False) for x in steps))
+
+    # Every block inverts the bases, which must not outweigh its other work.
+    least = max(len(stage.basis) if stage.basis.ndim == 2 else 1 for stage in coordinates.stages)
+    return History(*_for_each_step(block, seen[:3], seen.logdensity.shape, least), seen.step_size)
+
+
+def _to_user(seen: History, old: Coordinates) -> History:
+    def change(z: Array, gradient: Array, logdensity: Array) -> tuple:
         points, log_jacobian = old.forward(z)
-        gradient, z = old.gradient(z, gradient, of_sampler=False), new.inverse(points)
-        values += new.forward(z)[1] - log_jacobian
-        results = z, new.gradient(z, gradient, of_sampler=True), values
-        for whole, piece in zip(found, results, strict=True):
-            whole[first : first + step] = piece
-    point, gradient = (x.reshape(seen.point.shape) for x in found[:2])
-    return History(point, gradient, found[2].reshape(seen.logdensity.shape), seen.step_size)
+        return points, old.gradient(z, gradient, of_sampler=False), logdensity - log_jacobian
+
+    return _changed(seen, old, change)
 
 
-def _fits_better(one: History, other: History, arrived: np.ndarray) -> bool:
-    return _misfit(one, arrived) < _misfit(other, arrived)
+def _to_sampler(seen: History, new: Coordinates) -> History:
+    def change(points: Array, gradient: Array, logdensity: Array) -> tuple:
+        z = new.inverse(points)
+        return z, new.gradient(z, gradient, of_sampler=True), logdensity + new.forward(z)[1]
+
+    return _changed(seen, new, change)
 
 
 def _misfit(seen: History, arrived: np.ndarray) -> float:

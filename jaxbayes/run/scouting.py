@@ -21,7 +21,7 @@ _DECISIVE = 10.0  # nats of mass, by which a mode must outweigh a chain's own to
 @np.errstate(all="ignore")
 def scout(loop: Loop, moment: Moment, seen: list[History]) -> tuple[Moment, list[History]]:
     """Send one chain to a far heavier mode. The others follow if their own prove negligible."""
-    warmup, program = moment.warmup, loop.program
+    warmup, program = moment.warmup, loop.program_at(moment)
     elapsed, part = warmup.elapsed + seen[0].point.shape[1], tuned_parts(moment.states)[0]
     may_search = elapsed >= _EARLIEST and not (warmup.searched or warmup.closing)
     if not may_search or part.point.shape[1] > modes.LARGEST:

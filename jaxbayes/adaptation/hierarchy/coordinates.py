@@ -52,8 +52,10 @@ class Scaling(NamedTuple):
         xp, count = namespace(logs), logs.shape[-1]
         if xp is np or self.parents.size * count > _LARGEST_MASK:
             return (logs[..., self.parents] * self.exponents).sum(-1)
-        chosen = self.parents[..., None] == xp.arange(count)[None, None]
-        return (xp.where(chosen, self.exponents[..., None], 0) * logs[None, None]).sum((1, 2))
+        # With the rows last, the product and its gradient both run along memory.
+        chosen = self.parents.T[None] == xp.arange(count)[:, None, None]
+        weights = xp.where(chosen, self.exponents.T[None], 0).sum(1)
+        return logs @ weights if len(self.parents) > 1 else (logs[:, None] * weights).sum(0)
 
     def add_gradient(self, total: np.ndarray, gradient: np.ndarray) -> None:
         """Add to `total` what a `gradient` in each effect's a · h makes of the one in h."""
@@ -71,15 +73,16 @@ class Stage(NamedTuple):
     basis: Float[Array, "size size"] | Float[Array, " size"]
     """A vector stands for a diagonal matrix. Along the basis, p + q is 1."""
     data_intercept: Float[Array, " size"]
-    data_slopes: Float[Array, "size earlier"] | None = None
-    """In the earlier effects' distances from their origins. None in the first stage."""
+    data_slopes: Float[Array, "earlier size"] | None = None
+    """In the earlier effects' distances from their origins. None in the first stage. The long
+    axis comes last, where products are several times as fast."""
     scaling: Scaling | None = None
     """None for fixed effects, which have none of the fields below."""
     offset: Float[Array, " rows"] | None = None
     prior_precision: Float[Array, " size"] | None = None
     data_precision: Float[Array, " size"] | None = None
     prior_intercept: Float[Array, " size"] | None = None
-    prior_slopes: Float[Array, "size earlier"] | None = None
+    prior_slopes: Float[Array, "earlier size"] | None = None
     """None unless the prior's mean is among the earlier effects."""
     noncentred: Bool[Array, " size"] | None = None
     """Where the user's coordinate is the effect divided by its scale."""
@@ -95,7 +98,7 @@ class Stage(NamedTuple):
         xp = namespace(logs, self.origin)
 
         def linear(intercept: Array, slopes: Array | None) -> Array:
-            return intercept if slopes is None else intercept + xp.matvec(slopes, earlier)
+            return intercept if slopes is None else intercept + xp.vecmat(earlier, slopes)
 
         data = linear(self.data_intercept, self.data_slopes)
         if self.scaling is None:
@@ -234,9 +237,9 @@ class Coordinates(NamedTuple):
                 result[:, span] = users = (total - through_later[:, span]) / known.factor
             pull, earlier = along * known.sd**2, through_later[:, head.stop : span.start]
             if stage.data_slopes is not None:
-                earlier += (known.data_weight * pull) @ stage.data_slopes
+                earlier += (known.data_weight * pull) @ stage.data_slopes.T
             if stage.prior_slopes is not None:
-                earlier += (known.weight * pull) @ stage.prior_slopes
+                earlier += (known.weight * pull) @ stage.prior_slopes.T
             if stage.scaling is not None:
                 shrunk = pull * (known.mean + z[:, span] * known.sd / 2) + known.sd**2 / 2
                 slope = known.weight * (pull * known.prior - stage.prior_precision * shrunk)
@@ -278,16 +281,22 @@ class Coordinates(NamedTuple):
         """As plain values."""
         stages = [
             {name: list(x) if isinstance(x, Scaling) else x for name, x in stage._asdict().items()}
-            for stage in self.stages
+            for stage in map(_slopes_transposed, self.stages)
         ]
         return {"order": self.order, "floors": self.floors, "stages": stages}
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Coordinates":
         """The inverse of `stored`."""
-        stages = tuple(
+        given = (
             Stage(**{name: Scaling(*x) if isinstance(x, list) else x for name, x in stage.items()})
             for stage in stored["stages"]
         )
-        order = stored["order"]
+        order, stages = stored["order"], tuple(map(_slopes_transposed, given))
         return cls(order, np.argsort(order).astype(order.dtype), stored["floors"], stages)
+
+
+def _slopes_transposed(stage: Stage) -> Stage:
+    """A stored run has a row of slopes for each effect."""
+    data, prior = jax.tree.map(lambda x: x.T.copy(), (stage.data_slopes, stage.prior_slopes))
+    return stage._replace(data_slopes=data, prior_slopes=prior)

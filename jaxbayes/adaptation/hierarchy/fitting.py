@@ -16,9 +16,8 @@ from jaxbayes.adaptation.hierarchy.probes import Probes, Term, Vector, moved
 Matrix = Float[np.ndarray, "rows columns"]
 _LEAST_STEP = 0.003  # of a coordinate's spread; rounding makes it ten times that in float32
 _COLOURS = 32  # Effects that are placed alone are moved in this many groups.
-_NEAR_ZERO = (
-    10  # spreads, within which the origin is zero: there a shrunken effect keeps its digits
-)
+_COLUMNS_AT_ONCE = 32
+_NEAR_ZERO = 10  # spreads, within which the origin is zero, so a shrunken effect keeps its digits
 
 
 class _Curvature(NamedTuple):
@@ -85,9 +84,9 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
         intercept = pull + place + slopes @ distance[earlier]
         stage = stage._replace(origin=origin[order[span]], basis=basis, data_intercept=intercept)
         if stage.prior_slopes is not None:
-            stage = stage._replace(prior_slopes=-prior_slopes)
+            stage = stage._replace(prior_slopes=-prior_slopes.T)
         if stage.data_slopes is not None:
-            stage = stage._replace(data_slopes=prior_slopes - slopes)
+            stage = stage._replace(data_slopes=(prior_slopes - slopes).T)
         if term:
             from_prior = along(probes.prior_gradient(term, origin))
             stage = stage._replace(
@@ -103,7 +102,7 @@ def fitted(coordinates: Coordinates, probes: Probes, draws: Matrix) -> Coordinat
         total[earlier, earlier] -= slopes.T @ slopes
         gradient[earlier] -= slopes.T @ pull
     new = coordinates._replace(stages=tuple(stages))
-    new = jax.tree.map(lambda x, old: x.astype(old.dtype), new, coordinates)
+    new = jax.tree.map(lambda x, old: x.astype(old.dtype, "C"), new, coordinates)
     return new if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(new)) else None
 
 
@@ -121,16 +120,21 @@ def _curvature(
     total, gradient = np.zeros((len(effects), count)), probes(centre)
     priors = [term and np.zeros((len(term.rows), count)) for term in terms]
     at_centre = [term and probes.prior_gradient(term, centre, gradient) for term in terms]
-    for column, index in enumerate(effects[:count]):
-        up, step = moved(centre, index, steps[index]), steps[index]
-        above = probes(up)
-        total[:, column] = (probes(moved(centre, index, -step)) - above)[effects] / (2 * step)
+    for start in range(0, count, _COLUMNS_AT_ONCE):
+        columns = np.arange(start, min(count, start + _COLUMNS_AT_ONCE))
+        step = steps[effects[columns]]
+        moves = np.zeros((len(columns), len(centre)))
+        moves[np.arange(len(columns)), effects[columns]] = step
+        above, below = probes(np.array([up := centre + moves, centre - moves]))
+        total[:, columns] = (below - above)[:, effects].T / (2 * step)
         for stage, span, term, prior, base in zip(
             stages, spans, terms, priors, at_centre, strict=True
         ):
             first = 0 if stage.prior_slopes is not None else span.start
-            if term and prior is not None and first <= head.stop + column < span.stop:
-                prior[:, column] = (base - probes.prior_gradient(term, up, above)) / step
+            own = (first <= head.stop + columns) & (head.stop + columns < span.stop)
+            if term and prior is not None and own.any():
+                change = base - probes.prior_gradient(term, up[own], above[own])
+                prior[:, columns[own]] = change.T / step[own]
     error = abs(total[:count] - total[:count].T).sum(1)
     total[:count] = (total[:count] + total[:count].T) / 2
     return _Curvature(total, priors, error)
@@ -147,8 +151,8 @@ def _diagonals(
     )
     for colour in range(min(_COLOURS, len(total))):
         rows, by = term.rows[colour::_COLOURS], moves[colour::_COLOURS]
-        change = probes(moved(centre, rows, -by)) - probes(moved(centre, rows, by))
-        total[colour::_COLOURS] = change[rows] / (2 * by)
+        below, above = probes(np.array([moved(centre, rows, x) for x in (-by, by)]))
+        total[colour::_COLOURS] = (below - above)[rows] / (2 * by)
     down, up = (probes.prior_gradient(term, moved(centre, term.rows, x)) for x in (-moves, moves))
     return total, (down - up) / (2 * moves)
 

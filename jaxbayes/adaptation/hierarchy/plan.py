@@ -183,7 +183,7 @@ def _blank(
         return Scaling(places[scaling.parents], scaling.exponents.astype(float_dtype()))
 
     for rows, term, has_means in planned:
-        vector, slopes = zeros(len(rows)), zeros(len(rows), earlier) if earlier else None
+        vector, slopes = zeros(len(rows)), zeros(earlier, len(rows)) if earlier else None
         basis = vector if term and term is alone else zeros(len(rows), len(rows))
         stage = Stage(vector, basis, vector, slopes)
         if term:

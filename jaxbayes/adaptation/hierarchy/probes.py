@@ -12,6 +12,7 @@ from jaxbayes.target import Layout
 from jaxbayes.target.supports import real
 
 Vector = Float[np.ndarray, " size"]
+Points = Float[np.ndarray, "*points size"]
 Indices = Int[np.ndarray, " count"]
 _SHRUNK = 2.0**-16
 _SHARPER = 6.0  # the log of the factor on a prior's precision that sets its gradient apart
@@ -46,10 +47,14 @@ def _ends(layout: Layout) -> tuple[Vector, Vector]:
 
 
 class Probes:
-    """A density's gradient on the flat vector, in which the `noncentred` effects are centred."""
+    """A density's gradient on the flat vector, in which the `noncentred` effects are centred.
 
-    def __init__(self, gradient: Callable[[Vector], Vector], layout: Layout) -> None:
-        self._gradient, self.count = gradient, 0
+    Asking for several points at once saves waiting for the device after each.
+    """
+
+    def __init__(self, gradients: Callable[[np.ndarray], np.ndarray], layout: Layout) -> None:
+        """`gradients` takes and returns a matrix with a row for each point."""
+        self._gradients, self.count = gradients, 0
         self.noncentred: Sequence[Term] = ()
         self._as_normal: list[tuple[Term, np.ndarray]] = []
         self.rounding = float(np.finfo(float_dtype()).eps)
@@ -69,25 +74,26 @@ class Probes:
             exponents[..., rows] += scaling(log_scale(points, self.floors)) / 2
         return np.exp(exponents)
 
-    def __call__(self, point: Vector) -> Vector:
+    def __call__(self, point: Points) -> Points:
         """At the scales of `noncentred` effects it lacks their share, which nothing asks for."""
         gradient = self._centred(point)
         for term, precision in self._as_normal:
             weight = np.exp(term.scaling(log_scale(point, self.floors)))
-            normal = -weight * (precision @ point[term.rows])
-            gradient[term.rows] += normal - self.shrunk(term, point)[term.rows]
+            normal = -weight * np.matvec(precision, point[..., term.rows])
+            gradient[..., term.rows] += normal - self.shrunk(term, point)[..., term.rows]
         return gradient
 
-    def _centred(self, point: Vector) -> Vector:
-        self.count += 1
+    def _centred(self, point: Points) -> Points:
         factors = self.factors(point) if self.noncentred else 1.0
-        return factors * self._gradient(point * factors).astype(float)
+        points = (point * factors).reshape(-1, point.shape[-1])
+        self.count += len(points)
+        return factors * self._gradients(points).reshape(point.shape).astype(float)
 
-    def shrunk(self, term: Term, point: Vector) -> Vector:
+    def shrunk(self, term: Term, point: Points) -> Points:
         """The gradient of any term f(x / s), which outweighs the rest where x and s are small."""
         (scales,), (exponents,) = term.scaling
         point = self.rescaled(point, scales, -2 * np.log(_SHRUNK) / exponents)
-        point[term.rows] *= _SHRUNK
+        point[..., term.rows] *= _SHRUNK
         return _SHRUNK * self._centred(point)
 
     def treat_as_normal(self, term: Term, point: Vector) -> None:
@@ -95,7 +101,7 @@ class Probes:
         sd, peak = np.exp(-term.scaling(log_scale(point, self.floors)) / 2), point.copy()
         peak[term.rows] = 0
         down, up = (
-            np.array([self.shrunk(term, moved(peak, row, by))[term.rows] for row in term.rows])
+            self.shrunk(term, np.array([moved(peak, row, by) for row in term.rows]))[:, term.rows]
             for by in (-sd[0], sd[0])
         )
         self._as_normal.append((term, (down - up) * sd / 2))
@@ -104,23 +110,28 @@ class Probes:
         """Random moves that are neither small nor alike."""
         return self.generator.uniform(0.3, 1, count) * self.generator.choice([-1, 1], count)
 
-    def rescaled(self, point: Vector, scales: np.ndarray, change: np.ndarray | float) -> Vector:
+    def rescaled(self, point: Points, scales: np.ndarray, change: np.ndarray | float) -> Points:
         """`point` with the logs of these scales changed. It is NaN where that leaves a support."""
         moved = point.copy()
-        moved[scales] += change
+        moved[..., scales] += change
         if self.floors is not None:
             floors = self.floors[scales]
-            share = np.exp(log_scale(point[scales], floors) + change) - floors
-            moved[scales] = np.where(floors < 0, moved[scales], np.log(share / (1 - share)))
+            share = np.exp(log_scale(point[..., scales], floors) + change) - floors
+            moved[..., scales] = np.where(
+                floors < 0, moved[..., scales], np.log(share / (1 - share))
+            )
         return moved
 
-    def prior_gradient(self, term: Term, point: Vector, gradient: Vector | None = None) -> Vector:
+    def prior_gradient(self, term: Term, point: Points, gradient: Points | None = None) -> Points:
         """A term's share of the `gradient` at `point`, at the term's rows."""
         parents, exponents = term.scaling
         used = exponents != 0
         sharper = self.rescaled(point, parents[used], _SHARPER / used.shape[1] / exponents[used])
-        change = self(sharper) - (self(point) if gradient is None else gradient)
-        return change[term.rows] / np.expm1(_SHARPER * used.mean(1))
+        if gradient is None:
+            there, gradient = self(np.array([sharper, point]))
+        else:
+            there = self(sharper)
+        return (there - gradient)[..., term.rows] / np.expm1(_SHARPER * used.mean(1))
 
 
 def moved(point: Vector, rows: np.ndarray | int, by: np.ndarray | float) -> Vector:

@@ -62,7 +62,7 @@ def links(probes: Probes, start: Vector) -> list[Link]:
 
 def _candidates(probes: Probes, first: Vector, second: Vector) -> list[Indices]:
     """Single coordinates, the least linear first, and whole leaves."""
-    gradients = np.array([probes(x) for x in (first, (first + second) / 2, second)])
+    gradients = probes(np.array([first, (first + second) / 2, second]))
     bend = abs(gradients[0] - 2 * gradients[1] + gradients[2])
     bends = bend > _VISIBLE * probes.rounding * abs(gradients).max(0)
     bends &= probes.is_real | probes.is_positive
@@ -87,7 +87,7 @@ def _exponents(
     step: float = -1.5,
 ) -> tuple[Vector, Vector]:
     """For each coordinate, the `known` a that two steps show, or 0; and the first step's change."""
-    near, far = (probes(probes.rescaled(point, scales, k * step)) for k in (1, 2))
+    near, far = probes(np.array([probes.rescaled(point, scales, k * step) for k in (1, 2)]))
     before, after = near - gradient, far - near
     visible = np.minimum(abs(before), abs(after)) > _VISIBLE * probes.rounding * abs(near)
     visible[scales] = False
@@ -179,7 +179,7 @@ def _link(probes: Probes, scales: Indices, exponent: float, point: Vector) -> Li
     def is_quadratic(rows: Indices) -> bool:
         """Whether the term is so in these rows together, and falls away from its peak."""
         by, part = probes.offsets(len(rows)), term.only(np.searchsorted(reached, rows))
-        up, down = (probes.prior_gradient(part, moved(point, rows, x)) for x in (by, -by))
+        up, down = probes.prior_gradient(part, np.array([moved(point, rows, x) for x in (by, -by)]))
         bend = abs(up + down - 2 * gradient[rows])
         return bool((bend <= _TOLERANCE / 3 * (abs(up) + abs(down))).all() and by @ (up - down) < 0)
 
@@ -202,7 +202,8 @@ def _heavy_tailed(probes: Probes, scales: Indices, point: Vector) -> list[Link]:
     rows = np.setdiff1d(np.flatnonzero(probes.is_real), scales)
 
     def effect(point: Vector) -> Vector:
-        return (probes(probes.rescaled(point, scales, -3.0)) - probes(point))[rows]
+        there, here = probes(np.array([probes.rescaled(point, scales, -3.0), point]))
+        return (there - here)[rows]
 
     def follows(point: Vector) -> np.ndarray:
         whole, halved = effect(point), moved(point, rows, -point[rows] / 2)

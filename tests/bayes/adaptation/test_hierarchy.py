@@ -30,7 +30,7 @@ class Probed:
         self.count = probes.count
 
     def probes(self):
-        return Probes(lambda point: np.asarray(self.gradient(point)), self.layout)
+        return Probes(lambda points: np.array(list(map(self.gradient, points))), self.layout)
 
     def fitted(self):
         draws = self.start + 0.3 * np.random.default_rng(0).normal(size=(50, len(self.start)))

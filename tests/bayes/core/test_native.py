@@ -94,7 +94,7 @@ def test_an_untested_jax_falls_back_and_says_so_once(monkeypatch, caplog):
 
 
 def test_an_xla_that_refuses_the_options_falls_back_and_says_so_once(monkeypatch, caplog):
-    monkeypatch.setattr(native, "_options", lambda *_: {"xla_no_such_option": True})
+    monkeypatch.setattr(native, "_options", lambda *_, **__: {"xla_no_such_option": True})
     monkeypatch.setattr("jaxbayes.core.compile._CACHE", type(jb.core.compile._CACHE)())
     assert_samples_rightly()
     assert_samples_rightly()
