@@ -152,9 +152,8 @@ class Reparameterized(ChainProgram):
         new = fitted(old, probes, old.forward(rows.astype(float))[0]) or old
         moved = _to_sampler(users := _to_user(recent, old), new)
         if warmup.elapsed >= _FITS[0]:
-            as_written = users._replace(
-                point=users.point[..., old.order], gradient=users.gradient[..., old.order]
-            )
+            point, gradient = take(users[:2], (slice(None), slice(None), old.order))
+            as_written = users._replace(point=point, gradient=gradient)
             if not _misfit(moved, arrived) < _misfit(as_written, arrived):
                 new, moved = old.neutral(), as_written
         moment = moment._replace(warmup_gradients=moment.warmup_gradients + probes.count)
@@ -193,7 +192,8 @@ def _changed(seen: History, coordinates: Coordinates, change: Callable[..., tupl
 
     # Every block inverts the bases, which must not outweigh its other work.
     least = max(len(stage.basis) if stage.basis.ndim == 2 else 1 for stage in coordinates.stages)
-    return History(*_for_each_step(block, seen[:3], seen.logdensity.shape, least), seen.step_size)
+    point, gradient, logdensity = _for_each_step(block, seen[:3], seen.logdensity.shape, least)
+    return History(point, gradient, logdensity, seen.step_size)
 
 
 def _to_user(seen: History, old: Coordinates) -> History:

@@ -21,6 +21,7 @@ from scipy import sparse
 from benchmarks.bayes.models import common
 from benchmarks.suite.tables import table
 from jaxbayes.core import storage
+from jaxbayes.core.trees import take
 from jaxbayes.models import lda
 
 ALPHA, ETA, PEER_SWEEPS = 0.1, 0.01, 500
@@ -157,30 +158,29 @@ def bias(options: Any) -> None:
     """Each form of the sweep continues from one settled state, so they explore the same mode."""
     from jaxbayes.run.driver import run_kernel
 
-    train = corpus(options.data, options.corpora[0])[0][:500]
+    train = corpus(options.data, options.corpora[0])[0][:600]
     data, start = lda.prepare(jax.random.key(0), train, num_topics=20)
     density = jax.jit(lda.logdensity)
     starts = jax.tree.map(lambda leaf: leaf[None], start)
     settled = run_kernel(
         jax.random.key(0), lda.gibbs(), starts, data=data, warmup=600, draws=1
     ).states
-    starts, rows = jax.tree.map(lambda leaf: np.repeat(leaf, 4, 0), settled.position), []
-    for label, kernel in {
-        "exact": lda.gibbs(exact=True),
-        "shared table (CPU)": lda.gibbs(exact=False),
-        "blocks (accelerators)": lda.gibbs(block_size=int(data.size) // 128),
+
+    def chain_means(key: jax.Array, kernel: Any, chains: int) -> np.ndarray:
+        starts = jax.tree.map(lambda leaf: np.repeat(leaf, chains, 0), settled.position)
+        run = run_kernel(key, kernel, starts, data=data, warmup=20, draws=10, thin=6)
+        values = [density(take(run.draws, index), data) for index in np.ndindex(chains, 10)]
+        return np.mean([np.reshape(values, (chains, 10)) / data.size, run.stats["moved"]], -1)
+
+    rows = []
+    for label, (kernel, together) in {
+        "exact": (lda.gibbs(exact=True), 4),
+        "shared table (CPU)": (lda.gibbs(exact=False), 4),
+        "shared table, on threads (CPU, a lone chain)": (lda.gibbs(exact=False), 1),
+        "blocks (accelerators)": (lda.gibbs(block_size=int(data.size) // 128), 4),
     }.items():
-        run = run_kernel(jax.random.key(1), kernel, starts, data=data, warmup=20, draws=10, thin=6)
-        values = [
-            np.mean(
-                [
-                    density(jax.tree.map(lambda x, i=(c, d): x[i], run.draws), data)
-                    for d in range(10)
-                ]
-            )
-            for c in range(4)
-        ]
-        means = np.array(values) / data.size, run.stats["moved"].mean(1)
+        keys = jax.random.split(jax.random.key(1), 4 // together)
+        means = np.hstack([chain_means(key, kernel, together) for key in keys])
         rows.append([label, *(f"{x.mean():.4f} ± {x.std(ddof=1) / 2:.4f}" for x in means)])
     print(table(["sweep", "log joint per token", "share of tokens moved"], rows), end="\n\n")
 

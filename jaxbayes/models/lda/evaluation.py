@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxbayes.core.keys import host_generator
 from jaxbayes.core.noise import stream
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
-from jaxbayes.models.lda.sweep import as_alpha, gibbs, pad_alpha
+from jaxbayes.models.lda.state import pad_alpha
+from jaxbayes.models.lda.sweep import as_alpha, gibbs
 from jaxbayes.models.lda.tokens import Corpus, Counts, Priors, check_table_size, padded_width
 from jaxbayes.target.inputs import whole_number
 

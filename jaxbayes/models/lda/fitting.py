@@ -13,7 +13,8 @@ from jaxbayes.models.common import labels, running
 from jaxbayes.models.lda import baseline
 from jaxbayes.models.lda.corpus import as_counts, tokens_of
 from jaxbayes.models.lda.result import Fit
-from jaxbayes.models.lda.sweep import LEAST_PRIOR, MOST_PRIOR, State, as_alpha, gibbs
+from jaxbayes.models.lda.state import State
+from jaxbayes.models.lda.sweep import LEAST_PRIOR, MOST_PRIOR, as_alpha, gibbs
 from jaxbayes.models.lda.tokens import Corpus, check_table_size
 from jaxbayes.results.problems import warn
 from jaxbayes.target.inputs import whole_number
@@ -122,7 +123,7 @@ def prepare(
 def _corpus(counts: "csr_array", cooling: int) -> Corpus:
     documents, words = tokens_of(counts)
     sizes = (np.asarray(x, np.int32) for x in (len(words), counts.sum(1), counts.sum(0), cooling))
-    return Corpus(documents, words, *sizes)  # type: ignore[arg-type]
+    return Corpus(documents, words, *sizes)
 
 
 def _start(

@@ -11,9 +11,12 @@ from jax.scipy.special import digamma, gammaln
 from jaxbayes.core.backend import on_cpu
 from jaxbayes.core.noise import Stream, stream
 from jaxbayes.kernels import Kernel
+from jaxbayes.kernels.program import ChainProgram, Job
 from jaxbayes.models.common.blocks import data_of, names_in, restrict, whole_of
 from jaxbayes.models.common.running import positive_number
-from jaxbayes.models.lda import tokens
+from jaxbayes.models.lda import partition, tokens
+from jaxbayes.models.lda.state import LEARN_EVERY, State, priors_at
+from jaxbayes.models.lda.threads import ThreadedSweeps
 from jaxbayes.models.lda.tokens import Corpus, Counts, Priors
 from jaxbayes.target.inputs import whole_number
 
@@ -21,13 +24,6 @@ LEAST_PRIOR, MOST_PRIOR = 1e-8, 1e6
 """Within these, no weight of a token underflows or overflows in float32."""
 SMALL_CORPUS = 50_000
 """Below this many tokens an exact sweep takes milliseconds, so no short cut is worth taking."""
-_LEARN_EVERY = 10
-
-
-class State(NamedTuple):
-    position: Any
-    counts: Counts
-    sweeps: Array
 
 
 class Info(NamedTuple):
@@ -55,14 +51,13 @@ class Gibbs(Kernel):
     def step(self, key: Array, logdensity: Any, state: State) -> tuple[State, Info]:
         corpus = data_of(logdensity, Corpus, "lda")
         whole = whole_of(logdensity, state.position)
-        eta = _cooled(corpus, whole["eta"], len(whole["alpha"]), state.sweeps)
-        priors = Priors(pad_alpha(whole["alpha"]), eta, eta * len(corpus.word_frequencies))
+        priors = priors_at(corpus, whole["alpha"], whole["eta"], state.sweeps)
         topics, counts = self.redraw(stream(key), corpus, whole["topics"], state.counts, priors)
         moved = (topics != whole["topics"]).sum(dtype=jnp.int32) / corpus.size
         whole, sweeps = {**whole, "topics": topics}, state.sweeps + 1
         if self.learn_alpha or self.learn_eta:
             alpha, eta = lax.cond(
-                sweeps % _LEARN_EVERY == 0,
+                sweeps % LEARN_EVERY == 0,
                 lambda: self._learn(corpus, counts, whole["alpha"], whole["eta"]),
                 lambda: (whole["alpha"], whole["eta"]),
             )
@@ -84,6 +79,15 @@ class Gibbs(Kernel):
             return tokens.in_turn(*arguments, exact=exact, frozen=frozen)
         size = self.block_size or (1 if self.exact else min(8192, max(1, topics.size // 128)))
         return tokens.in_blocks(*arguments, block_size=size, frozen=frozen)
+
+    def _program(self, job: Job) -> ChainProgram | None:
+        """Threads serve a lone chain of `fit`. Several chains have a thread each already."""
+        is_lone = job.logdensity is None and job.placement.threaded and job.placement.chains == 1
+        if not is_lone or self.exact or self.block_size is not None:
+            return None
+        if len(job.data.words) < partition.LEAST_TOKENS:
+            return None
+        return ThreadedSweeps(job, self._learn if self.learn_alpha or self.learn_eta else None)
 
     def _learn(self, corpus: Corpus, counts: Counts, alpha: Array, eta: Array) -> tuple:
         by_document, by_word = counts.documents[:, : len(alpha)], counts.words
@@ -121,6 +125,7 @@ def gibbs(
 
     Args:
         exact: Whether to forgo every short cut. By default only small corpora on a CPU do.
+            Without it, `fit` also spreads a lone chain on a large corpus over several cores.
         block_size: Draw this many tokens at once, from the same counts. By default a CPU draws
             them in turn, and an accelerator draws a 128th of the corpus, up to 8,192.
         learn_alpha, learn_eta: Every tenth sweep, move that prior towards its maximum likelihood
@@ -131,16 +136,6 @@ def gibbs(
     return Gibbs(exact, block_size, bool(learn_alpha), bool(learn_eta))
 
 
-def _cooled(corpus: Corpus, eta: Array, num_topics: int, sweeps: Array) -> Array:
-    """η during warm-up. Under a small one, rare words stick in the topics where they start.
-
-    So it starts at the mean count of a word in a topic, at most 1, and falls geometrically.
-    """
-    warm = jnp.minimum(corpus.size / float(len(corpus.word_frequencies) * num_topics), 1)
-    left = jnp.maximum(corpus.cooling - sweeps, 0) / jnp.maximum(corpus.cooling, 1)
-    return (eta * jnp.maximum(warm / eta, 1) ** left).astype(jnp.float32)
-
-
 def as_alpha(alpha: Any, num_topics: int) -> np.ndarray:
     """A checked α for each topic."""
     values = positive_number("alpha", alpha, LEAST_PRIOR, MOST_PRIOR)
@@ -149,10 +144,6 @@ def as_alpha(alpha: Any, num_topics: int) -> np.ndarray:
             f"alpha must be 1 number or {num_topics}, but its shape is {values.shape}."
         )
     return np.broadcast_to(values, num_topics)
-
-
-def pad_alpha(alpha: Array) -> Array:
-    return jnp.pad(alpha.astype(jnp.float32), (0, tokens.padded_width(len(alpha)) - len(alpha)))
 
 
 def _count(corpus: Corpus, position: dict[str, Array]) -> Counts:

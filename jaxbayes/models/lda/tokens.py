@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxbayes.core.native import native
 from jaxbayes.core.noise import Stream
-from jaxbayes.core.trees import row, set_row
+from jaxbayes.core.trees import Array, row, set_row
 from jaxbayes.models.common.loops import window
 
 NOISE_TABLE = 2**16

@@ -54,3 +54,17 @@ def test_a_changed_variable_is_noticed_and_new_data_compile_nothing(compilations
     assert compilations() == before
     centre = 5.0
     assert jb.map_estimate(logdensity, 0.0, data=1.0).params == pytest.approx(5)
+
+
+def test_blocks_on_threads_keep_their_order_and_the_callers_error_state():
+    values, sizes = np.arange(300_000.0).reshape(-1, 3), []
+
+    def logs(block):
+        sizes.append(len(block))
+        return {"log": np.log(block)}
+
+    with np.errstate(divide="ignore"):
+        np.testing.assert_array_equal(batches.map_blocks(logs, values)["log"], np.log(values))
+    assert len(sizes) > 2
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        batches.map_blocks(logs, values)

@@ -13,7 +13,7 @@ import jaxbayes as jb
 from benchmarks.bayes.posteriors import normal
 from benchmarks.bayes.sampling import hierarchies, sources
 from jaxbayes.adaptation.hierarchy.coordinates import Coordinates
-from jaxbayes.run import reparameterized
+from jaxbayes.run import driver, reparameterized, scouting
 from tests.formats.write_bayes import interrupted
 
 KEY = jax.random.key(0)
@@ -58,6 +58,27 @@ def test_centred_eight_schools_is_right_and_says_what_was_found(schools):
     assert schools.stats["logdensity"][0, -1] == pytest.approx(value, abs=0.01)
     with pytest.raises(ValueError, match="reparameterize=False"):
         schools.tuning()
+
+
+def test_a_search_for_modes_just_after_a_new_map_probes_in_that_map(monkeypatch):
+    stood, probed, search = [], [], scouting.modes.Search
+
+    def scout(loop, moment, seen):
+        stood.append((moment.states.logdensity[0], moment.coordinates is loop.moment.coordinates))
+        return scouting.scout(loop, moment, seen)
+
+    def spy(density, root, points, levels):
+        probed.append((density(points[0])[0], *stood[-1]))
+        return search(density, root, points, levels)
+
+    monkeypatch.setattr(driver, "scout", scout)
+    monkeypatch.setattr(scouting.modes, "Search", spy)
+    monkeypatch.setattr(scouting, "_EARLIEST", 15)
+    monkeypatch.setattr(scouting, "_LATEST", 15)
+    sample(SCHOOLS, draws=10)
+    ((found, expected, same_map),) = probed
+    assert not same_map
+    assert found == pytest.approx(expected, abs=1e-3)
 
 
 def test_evidence_works_on_its_draws(schools):

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import jaxbayes as jb
 from jaxbayes.models import lda
-from jaxbayes.models.lda import sweep, tokens
+from jaxbayes.models.lda import state, tokens
 
 KEY = jax.random.key(0)
 COUNTS = np.array([[2, 1, 0], [0, 1, 1]])
@@ -86,7 +86,7 @@ def test_the_sweep_composes_with_a_users_kernel_for_the_priors():
 
 def test_cooling_ends_at_the_users_eta():
     corpus = lda.prepare(KEY, np.ones((2, 5), int))[0]._replace(cooling=4)
-    found = jax.jit(lambda sweeps: sweep._cooled(corpus, np.float32(0.005), 4, sweeps))
+    found = jax.jit(lambda sweeps: state._cooled(corpus, np.float32(0.005), 4, sweeps))
     np.testing.assert_allclose(found(np.array([0, 2, 4, 9])), [0.5, 0.05, 0.005, 0.005], rtol=1e-5)
 
 
