@@ -200,7 +200,8 @@ def variational(
     and `ess`. `derived`, `dims` and `coords` are those of `sample`.
 
     With `batch_size`, each step reads only that many random rows of a `Model`'s data, and a few
-    passes over all rows keep the answer as accurate as without.
+    passes over all rows keep the answer as accurate as without. Where rows × draws exceeds 2³⁰,
+    the check uses only some of the draws, and `ess` counts only those.
 
     >>> fit = variational(jax.random.key(0), lambda x: -(x - 3) ** 2 / 8, 0.0)
     >>> f"{fit.draws.mean():.0f} ± {fit.draws.std():.0f}"

@@ -141,6 +141,9 @@ def pathfinder(
     highest ELBO, and these are mixed by the posterior mass that they account for. The mixture is
     checked as `laplace` is. `estimates` has `elbo`, `pareto_k` and `ess`.
 
+    Unlike in the paper, each path's Gaussian is refined from nearby gradients, and whole paths are
+    weighed in place of resampling draws, so no draw repeats.
+
     Args:
         key: the random key.
         model: a `Model`, or a log-density as `sample` takes it.

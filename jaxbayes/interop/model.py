@@ -216,6 +216,15 @@ def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Conver
 
     A site whose support depends on another site, or is not among `supports`, is sampled as
     `NAME_unconstrained`. `init` has it under that name, and results have it under both.
+
+    Some arguments are static, so changing them may compile again: integers, text, arrays that hold
+    NaN or that the model hands to NumPy, and float64 arrays that float32 would blur.
+
+    Observed sites of one shape are stacked along a last axis, and sites of different shapes are
+    flattened in the model's order. Where a site is summed out in a plate, `loo` leaves out whole
+    elements of that plate. Along a `scan` or outside every plate, the likelihood is a single value,
+    which `loo` refuses. `simulate` draws a summed-out site afresh for each row, group or series;
+    one outside every plate, such as a change point, comes from its posterior given the data.
     """
     require("numpyro", extra="numpyro")
     call = Call.of(model, args, kwargs)

@@ -27,6 +27,7 @@ class Support:
     `free_shape` if the two sides differ in shape. They must act on the trailing axes, since they
     are also given stacks of draws. A fit can be saved and loaded with it, and continued too if
     its attributes are numbers, text, arrays, other supports, or tuples and lists of these.
+    Otherwise give `extend` the density as `with_supports(logdensity, supports)`.
 
     >>> class Softplus(Support):
     ...     def constrain(self, free):

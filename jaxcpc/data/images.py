@@ -1,4 +1,8 @@
-"""Read image files as upright arrays of one shape."""
+"""Read image files as upright arrays of one shape.
+
+Colour is read at 8 bits, without its profile. Grey keeps all its levels, with white at 65,535 for
+16 bits, and at 1 or 255 for floats.
+"""
 
 import contextlib
 import os

@@ -2,6 +2,9 @@
 
 libsndfile is fast and trusts the header, so it serves wherever the claim uses up the file's bytes.
 Otherwise the file is split where others were joined to it, and FFmpeg measures what is in doubt.
+
+The index of an M4A or MP4 takes about 1.5 MB of memory for each hour. The MP3 decoder may print
+`part2_3_length too large` or `Xing stream size off`, which are harmless.
 """
 
 import contextlib

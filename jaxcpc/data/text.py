@@ -1,4 +1,7 @@
-"""Text as documents of sentences of word ids. The ids live in a temporary file, not in memory."""
+"""Text as documents of sentences of word ids. The ids live in a temporary file, not in memory.
+
+That file takes 160 bytes for each sentence.
+"""
 
 import functools
 import itertools

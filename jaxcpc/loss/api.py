@@ -43,7 +43,15 @@ def info_nce(
     negatives. The result is the weighted mean, in float32 or wider, and 0 if no query counts.
 
     A bad value raises `ValueError` when it is known, and makes the loss and its gradients NaN
-    when it is traced.
+    when it is traced. The options combine freely, except that:
+
+    - `exclude_self` needs a positive other than the query itself;
+    - `positives` and `negatives` cannot both be "same_group";
+    - `symmetric` takes no array of `positives`. Its sides may differ in length, as with five
+      captions an image, given both kinds of group, several positives, and no `weights`,
+      `key_mask` or `exclude_self`;
+    - `num_negatives` and "pallas" refuse each other, `symmetric`, several positives, `exclude_self`
+      and `shared_keys`, and `num_negatives` also refuses `label_smoothing`.
 
     Args:
         queries: Shape (Q, D). They are not normalised.
@@ -64,12 +72,15 @@ def info_nce(
         negatives: "all" keys, those in the query's "same_group", or those in "other_groups".
             The positive always counts.
         num_negatives: Sample this many of those negatives for each query, uniformly and without
-            replacement. A query that has fewer uses all that it has.
+            replacement. A query that has fewer uses all that it has. All queries' samples come
+            from one shuffle, so they are not independent.
         key: The random key for `num_negatives`; the same one on every device.
         implementation: "xla", or "pallas" for the opt-in GPU and TPU kernels.
         block_size: How many queries are scored at once. Default: chosen for the back end.
         symmetric: Each key must also pick its query, and the loss is the mean of both directions,
-            as in CLIP. `weights` and `key_mask` then apply to row i of both sides.
+            as in CLIP. `weights` and `key_mask` then apply to row i of both sides: a pair of
+            weight 0 is still a negative for the others, and a masked pair is not. `shared_keys`
+            and `hard_negatives` serve the queries only.
         exclude_self: Key i is query i itself, so it is neither its positive nor its negative.
         shared_keys: Shape (S, D): more negatives for every query, such as MoCo's queue. Every
             device passes the same ones, and they count once.

@@ -67,6 +67,16 @@ class SequenceCPC(CPC):
 
     `train` sets `mean` and `deviation` from the data, so features may come in any units.
 
+    In "base", the encoder also sees the signals' saturated Haar differences at five scales, so
+    small movements count beside large ones. The context and the targets see the signals mixed,
+    scaled and shifted at random, and the targets have their own encoder, which shares no reading
+    with the context. `features` joins the contexts' statistics, which suit few labels, to those of
+    the first layer, which suit many.
+
+    A short stride predicts only the next few readings, and a long one blurs a cycle. So `train`
+    takes the largest of 1, 2, 4, 8 and 16 that is within the signals' time scale, as their
+    variograms show it, and that leaves a typical example 32 latents.
+
     Args:
         features: How many values each time step has.
         preset: "base" learns the better features. It reads the signals at five time scales,

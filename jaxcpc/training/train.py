@@ -90,9 +90,11 @@ def train(
         checkpoint: A folder for the log and the checkpoints. The same call resumes from it.
         checkpoint_every: Steps between checkpoints. Default: about every 30 seconds.
         progress: Whether to show a bar. Default: on a terminal.
-        augment: `augment(key, batch)` returns a changed training batch of the same shape.
+        augment: `augment(key, batch)` returns a changed training batch of the same shape. It is
+            not compiled, so it may use NumPy, and it sees the padding too.
         chunk_size: Encode this many examples at a time on each device, for a batch that is too
-            large for its memory. The gradient stays that of the whole batch.
+            large for its memory. The gradient stays that of the whole batch, so a run may resume
+            with another size. Dropout then draws other masks, and batch norm is refused.
         callback: Gets the `Run` so far, with a copy of the model, whenever the log grows.
             If it returns True, training saves and stops.
         keep_best: Also keep the checkpoint of lowest validation loss, for `load(best=True)`.

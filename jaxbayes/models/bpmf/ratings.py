@@ -54,8 +54,10 @@ def read_ratings(
     Args:
         columns: The names or places (from 0) of the user, the item and the rating. By default,
             the columns with usual names such as `userId`, or else the first three.
-        separator: `" "` stands for any run of spaces and tabs.
-        header: Whether the first row names the columns.
+        separator: `" "` stands for any run of spaces and tabs. A comma, semicolon, tab, bar,
+            spaces and `::` are detected, with CSV quoting.
+        header: Whether the first row names the columns. A title, repeated headers, and row names
+            from R or pandas are skipped.
         decimal: `"."` or `","`.
         comments: The characters that start a comment line; by default `#` and `%`.
         encoding: By default Unicode, or else Windows-1252 with a warning.
