@@ -24,7 +24,7 @@ METRICS = {
     "jaxbayes": ["default"],
     "numpyro": ["diagonal", "dense"],
     "blackjax": ["diagonal", "dense", "low_rank"],
-    "nutpie": ["low_rank", "diagonal"],
+    "nutpie": ["diagonal", "low_rank"],  # They share a limit, which low rank can use up.
     "stan": ["dense", "diagonal"],
 }
 COMPILED_APART = ("nutpie", "stan")
