@@ -127,9 +127,9 @@ def deficits(seen: History, metrics: Metric, lagging: Bool[Array, " chains"]) ->
         """A chain that has not moved says nothing of the mass, and is of no use where it is."""
         return np.where(spread > 0, np.maximum(spread, flatness), 0)
 
-    leaders = np.flatnonzero(~lagging)[:MOST_OWN_METRICS]
+    leaders = np.flatnonzero(~lagging)[:MOST_OWN_METRICS].tolist()
     least = np.median([log_mass(chain, np.fmin) for chain in leaders])
     has_stopped = level - before < 0.2 * (np.median(level[~lagging]) - level)
-    for chain in np.arange(chains)[lagging & has_stopped]:
+    for chain in np.arange(chains)[lagging & has_stopped].tolist():
         found[chain] = least - log_mass(chain, upper)
     return np.nan_to_num(found, posinf=np.inf)

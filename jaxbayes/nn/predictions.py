@@ -62,7 +62,8 @@ def classification(groups: Iterable[Classes]) -> tuple[np.ndarray, ...]:
     entropy = scipy.special.entr(probabilities).sum(axis=-1)
     epistemic = np.maximum(entropy - aleatoric, 0)
     probabilities /= probabilities.sum(axis=-1, keepdims=True)
-    return probabilities, probabilities.argmax(axis=-1), entropy, aleatoric, epistemic
+    labels = np.asarray(probabilities.argmax(axis=-1))
+    return probabilities, labels, entropy, aleatoric, epistemic
 
 
 def log_predictive(

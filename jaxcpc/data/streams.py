@@ -79,7 +79,7 @@ class Lazy(OnDemand):
             raise ValueError(f"The data set has {count} examples. Leave out its repeat().")
         places = np.random.default_rng(0).choice(count, min(count, HEAD_EXAMPLES), replace=False)
         try:
-            super().__init__(map(self._example, places), opener)
+            super().__init__(map(self._example, places.tolist()), opener)
         except ValueError as error:
             raise ValueError(
                 f"{error} Each item of this data set is taken for one example. If its items are "

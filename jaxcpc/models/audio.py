@@ -48,7 +48,7 @@ def log_mel(waves: Array, sample_rate: int) -> Array:
     bins = np.arange(size // 2)
     angles = 2 * np.pi / size * np.outer(np.arange(size), bins)
     taper = np.hanning(size)[:, None] / np.sqrt(size)
-    fourier = (taper * np.hstack([np.cos(angles), np.sin(angles)])).astype(np.float32)
+    fourier = jnp.asarray(taper * np.hstack([np.cos(angles), np.sin(angles)]), jnp.float32)
     mels = np.log1p(bins * sample_rate / size / 700)
     places = mels / mels[-1] * (BANDS + 1)
     bands = np.maximum(1 - abs(places[:, None] - np.arange(1, BANDS + 1)[None, :]), 0)

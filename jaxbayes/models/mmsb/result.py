@@ -48,7 +48,10 @@ class Fit:
     @cached_property
     def memberships_std(self) -> np.ndarray:
         draws = self._best("memberships")
-        return np.sqrt(sum((draw - self.memberships) ** 2 for draw in draws) / len(draws))
+        squares = np.zeros_like(self.memberships)
+        for draw in draws:
+            squares += (draw - self.memberships) ** 2
+        return np.sqrt(squares / len(draws))
 
     @property
     def blocks(self) -> np.ndarray:
