@@ -80,11 +80,12 @@ class AudioFiles(FileSource):
 
     def _mixed(self, samples: np.ndarray) -> np.ndarray:
         """The channels' mean, or the loudest channel where opposite phases would cancel."""
-        mean = samples.mean(1)
-        if samples.shape[1] == 1 or not len(mean) or self.reading.version == 1:
+        channels = np.ascontiguousarray(samples.T)  # NumPy reduces rows of two very slowly.
+        mean = channels.mean(0)
+        if len(channels) == 1 or not len(mean) or self.reading.version == 1:
             return mean
-        levels = samples.std(0)
-        return samples[:, levels.argmax()] if mean.std() < 0.1 * levels.mean() else mean
+        levels = channels.std(1)
+        return channels[levels.argmax()] if mean.std() < 0.1 * levels.mean() else mean
 
 
 def standardise(wave: np.ndarray) -> np.ndarray:
