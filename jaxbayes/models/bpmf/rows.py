@@ -23,6 +23,8 @@ from jaxbayes.models.common.loops import dot
 
 _LANES = 64
 """Rows that a CPU solves side by side."""
+_CACHE_BYTES = 2**20
+"""A larger table of partners outgrows a core's own cache."""
 _TILE = 2**22
 """The most values that the accelerator's pass gathers at once."""
 
@@ -93,6 +95,21 @@ def _solve(system: Array, noise: Array) -> Array:
     return lax.fori_loop(0, size, substitute, start)
 
 
+def _prefetch(side: Side, table: Array, span: tuple[Array, Array]) -> Array:
+    """Zero, computed so that the partners of these segments come into the cache.
+
+    A loop that only reads has many misses in flight at once, where the Gram loop waits for each.
+    """
+    zero = jnp.zeros((), table.dtype)
+    if table.size * table.dtype.itemsize <= _CACHE_BYTES:
+        return zero
+
+    def read(segment: Array, total: Array) -> Array:
+        return total + sum(row(table, partner)[0] for partner in row(side.partners, segment))
+
+    return zero * lax.fori_loop(*span, read, zero)
+
+
 def _each_row(
     side: Side, table: Array, prior: Array, precision: Array, noise: Array
 ) -> tuple[Array, Array]:
@@ -109,7 +126,8 @@ def _each_row(
     def draw(first: Array, noise: Array) -> tuple[Array, tuple[Array, Array]]:
         def add_row(lane: Array, grams: Array) -> Array:
             span = row(side.starts, first + lane), row(side.starts, first + lane + 1)
-            gram = lax.fori_loop(*span, add_segment, jnp.zeros((size + 1, width), table.dtype))
+            zeros = jnp.full((size + 1, width), _prefetch(side, table, span))
+            gram = lax.fori_loop(*span, add_segment, zeros)
             return set_row(grams, lane, gram[:, : size + 1], axis=2)
 
         empty = jnp.zeros((size + 1, size + 1, _LANES), table.dtype)

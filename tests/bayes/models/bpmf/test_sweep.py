@@ -16,6 +16,7 @@ USERS, ITEMS = np.array([0, 0, 1, 1, 2]), np.array([0, 1, 0, 1, 1])
 )
 def test_a_side_is_drawn_as_a_dense_float64_regression_would(draw, rank, monkeypatch):
     monkeypatch.setattr(rows, "_TILE", 1000)
+    monkeypatch.setattr(rows, "_CACHE_BYTES", 5000)  # Rank 40 is prefetched, and rank 3 is not.
     generator, size = np.random.default_rng(0), rank + 1
     users = np.minimum(generator.geometric(0.05, 900), 69) * (generator.random(900) < 0.6)
     items, values = generator.integers(50, size=900), generator.normal(size=900)
