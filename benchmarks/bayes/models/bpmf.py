@@ -112,7 +112,7 @@ def smurff(train: Columns, test: Columns, sweeps: int, seed: int) -> dict:
 
 def growth(size: int) -> dict:
     columns = simulate(size)
-    return common.sweep_cost(lambda n: bpmf.fit(jax.random.key(0), *columns, RANK, n, draws=1), 8)
+    return common.sweep_cost(lambda n: bpmf.fit(jax.random.key(0), *columns, RANK, n, draws=1))
 
 
 def main() -> int:

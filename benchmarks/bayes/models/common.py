@@ -61,13 +61,21 @@ class Clock:
         return {"seconds": self.seconds, "cpu": self.cpu}
 
 
-def sweep_cost(fit: Callable[[int], Any], sweeps: int) -> dict[str, float]:
-    """CPU seconds of a first call with one sweep, and of each further sweep once compiled."""
-    first, short, long = Clock(), Clock(), Clock()
-    for clock, length in ((first, 1), (short, 1), (long, 1 + sweeps)):
-        with clock.running():
-            fit(length)
-    return {"first": first.cpu, "sweep": (long.cpu - short.cpu) / sweeps}
+def sweep_cost(fit: Callable[[int], Any]) -> dict[str, float]:
+    """CPU seconds of a first call with one sweep, and of each further sweep once compiled.
+
+    The latter is a difference of two runs, so the longer one grows until it dwarfs the set-up.
+    """
+
+    def cpu_seconds(sweeps: int) -> float:
+        with (clock := Clock()).running():
+            fit(sweeps)
+        return clock.cpu
+
+    first, short, extra = cpu_seconds(1), cpu_seconds(1), 8
+    while (long := cpu_seconds(1 + extra)) < 4 * short:
+        extra *= 3
+    return {"first": first, "sweep": (long - short) / extra}
 
 
 def print_growth(unit: str, job: Callable[[int], dict], largest: int) -> None:

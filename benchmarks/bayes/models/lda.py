@@ -187,7 +187,7 @@ def bias(options: Any) -> None:
 
 def growth(tokens: int) -> dict:
     counts = simulate(tokens, 50_000)
-    return common.sweep_cost(lambda n: lda.fit(jax.random.key(0), counts, 100, n, draws=1), 3)
+    return common.sweep_cost(lambda n: lda.fit(jax.random.key(0), counts, 100, n, draws=1))
 
 
 def main() -> int:

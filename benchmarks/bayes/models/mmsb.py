@@ -78,9 +78,7 @@ def case(root: Path | None, name: str, measure: str, seed: int, options: dict[st
 
 def growth(links: int) -> dict:
     edges = simulate(links // 10, 20)[0]
-    return common.sweep_cost(
-        lambda n: mmsb.fit(jax.random.key(0), edges, 20, sweeps=n, draws=1), 12
-    )
+    return common.sweep_cost(lambda n: mmsb.fit(jax.random.key(0), edges, 20, sweeps=n, draws=1))
 
 
 def main() -> int:
