@@ -180,7 +180,8 @@ def test_calibration_passes_only_with_the_jacobian(dropped, simulations):
 
     with (
         mock.patch.object(Coordinates, "forward", forward),
-        mock.patch.object(reparameterized, "_fits_better", return_value=True),
+        # The fitted map is judged first, and always wins.
+        mock.patch.object(reparameterized, "_misfit", side_effect=itertools.cycle([0, 1])),
     ):
         result = jb.check_model(KEY, logdensity, draw_prior, simulator, simulations=simulations)
     assert result.passed != dropped

@@ -85,7 +85,7 @@ def test_gewekes_test_catches_a_missing_hastings_term(run_each, largest_drift, m
         return propose(variates, node, *rest)[0], -variates.slack[node]
 
     monkeypatch.setattr(nodes, "_propose", wrong)
-    assert drift_of(FORMS[1], run_each, largest_drift) > 4.5
+    assert drift_of(FORMS[1].values[0], run_each, largest_drift) > 4.5
 
 
 @pytest.mark.parametrize("form", [DIRECTED, FORMS[2]], ids=str)
