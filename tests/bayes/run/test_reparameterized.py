@@ -12,7 +12,6 @@ from scipy import stats
 import jaxbayes as jb
 from benchmarks.bayes.posteriors import normal
 from benchmarks.bayes.sampling import hierarchies, sources
-from jaxbayes.adaptation.hierarchy.coordinates import Coordinates
 from jaxbayes.run import driver, reparameterized, scouting
 from tests.formats.write_bayes import interrupted
 
@@ -171,15 +170,15 @@ def test_calibration_passes_only_with_the_jacobian(dropped, simulations):
         noise = jax.random.normal(key, (5,))
         return {"v": noise[0], "x": jnp.exp(noise[0]) * noise[1:]}
 
-    def forward(self, z, right=Coordinates.forward):
-        point, log_jacobian = right(self, z)
+    def forward(coordinates, z, right=reparameterized._forward):
+        point, log_jacobian = right(coordinates, z)
         return point, log_jacobian * (not dropped)
 
     def simulator(key, p):
         return p["x"] + 2 * jax.random.normal(key, (4,))
 
     with (
-        mock.patch.object(Coordinates, "forward", forward),
+        mock.patch.object(reparameterized, "_forward", forward),
         # The fitted map is judged first, and always wins.
         mock.patch.object(reparameterized, "_misfit", side_effect=itertools.cycle([0, 1])),
     ):
